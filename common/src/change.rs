@@ -1,0 +1,196 @@
+//! What travels from a source to a target. Values stay in the bytes that PostgreSQL sent.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Position;
+use crate::codec::{Fields, Malformed};
+use crate::pg::catalog::Table;
+use crate::pg::quote;
+
+/// The name of a table or a sequence.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Name {
+    pub schema: String,
+    pub name: String,
+}
+
+impl Name {
+    pub fn new(schema: &str, name: &str) -> Self {
+        Self { schema: schema.into(), name: name.into() }
+    }
+
+    pub fn sql(&self) -> String {
+        format!("{}.{}", quote::name(&self.schema), quote::name(&self.name))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", quote::shown(&self.schema), quote::shown(&self.name))
+    }
+}
+
+/// How a column's values are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Form {
+    Text,
+    /// The binary form of this built-in type, whose id is the same on every server.
+    Binary(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SentColumn {
+    pub name: String,
+    /// Whether it is part of the replica identity.
+    pub identifies: bool,
+    pub form: Form,
+    pub type_id: u32,
+    pub modifier: i32,
+}
+
+/// A table's columns, as they were when a change was made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    /// The table's id on the source.
+    pub table: u32,
+    pub name: Name,
+    /// Whether updates and deletes carry the whole old row.
+    pub full_identity: bool,
+    pub columns: Vec<SentColumn>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Value<'a> {
+    Null,
+    /// An out-of-line value that an update left alone, and that PostgreSQL does not send again.
+    Unchanged,
+    Bytes(&'a [u8]),
+}
+
+impl<'a> Value<'a> {
+    #[inline]
+    pub fn read(fields: &mut Fields<'a>) -> Result<Self, Malformed> {
+        match fields.u8()? {
+            b'b' | b't' => fields.counted().map(Value::Bytes),
+            b'n' => Ok(Value::Null),
+            b'u' => Ok(Value::Unchanged),
+            _ => Err(Malformed("a value is of no known kind")),
+        }
+    }
+
+    /// Appends the value just as pgoutput would.
+    #[inline]
+    pub fn write(self, form: Form, row: &mut Vec<u8>) {
+        match self {
+            Value::Null => row.push(b'n'),
+            Value::Unchanged => row.push(b'u'),
+            Value::Bytes(bytes) => {
+                row.push(if form == Form::Text { b't' } else { b'b' });
+                row.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
+                row.extend_from_slice(bytes);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn bytes(self) -> Option<&'a [u8]> {
+        match self {
+            Value::Bytes(bytes) => Some(bytes),
+            Value::Null | Value::Unchanged => None,
+        }
+    }
+}
+
+/// One value for each column of a shape, as pgoutput writes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Row<'a>(pub &'a [u8]);
+
+impl<'a> Row<'a> {
+    /// Replaces the contents of `values` with exactly `count` values.
+    #[inline]
+    pub fn split(self, count: usize, values: &mut Vec<Value<'a>>) -> Result<(), Malformed> {
+        let mut fields = Fields(self.0);
+        values.clear();
+        for _ in 0..count {
+            values.push(Value::read(&mut fields)?);
+        }
+        if fields.0.is_empty() { Ok(()) } else { Err(Malformed("a row has more values than its table has columns")) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    Insert {
+        new: Row<'a>,
+    },
+    /// `old` comes when the identity changed, or is the whole row, or is stored out of line.
+    Update {
+        old: Option<Row<'a>>,
+        new: Row<'a>,
+    },
+    Delete {
+        old: Row<'a>,
+    },
+}
+
+/// What opens a transaction, and each further piece of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Begin {
+    /// Where its commit record starts.
+    pub commit: Position,
+    /// When it committed, by the source's clock.
+    pub unix_micros: i64,
+}
+
+/// A step of the stream. Tables are named by their place among the frame's shapes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record<'a> {
+    Begin(Begin),
+    Change { shape: u32, change: Change<'a> },
+    Truncate { shapes: Vec<u32> },
+    Event(Box<Event>),
+    Commit { end: Position },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SequenceValue {
+    pub name: Name,
+    pub last_value: i64,
+    pub is_called: bool,
+}
+
+/// A message that travels in order with the rows, through the source's event table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// Somebody waits for the stream to get here.
+    Marker,
+    Sequences(Vec<SequenceValue>),
+    /// A table that the link covers has appeared or changed.
+    Defined(Table),
+    /// A linked table is gone.
+    Dropped {
+        table: u32,
+    },
+    /// The link's definition no longer covers a table.
+    Unlinked {
+        table: u32,
+    },
+    /// A linked table has left the publication, so some of its changes were not sent.
+    Unpublished {
+        table: u32,
+    },
+}
+
+impl Event {
+    /// The id of the table that it is about.
+    pub fn table(&self) -> Option<u32> {
+        match self {
+            Event::Marker | Event::Sequences(_) => None,
+            Event::Defined(table) => Some(table.id),
+            Event::Dropped { table } | Event::Unlinked { table } | Event::Unpublished { table } => Some(*table),
+        }
+    }
+}

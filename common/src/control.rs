@@ -1,0 +1,168 @@
+//! The messages by which people command a cluster, and its leader directs the nodes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::definition::{Definitions, Label, Link};
+use crate::identity::{Authority, Der, MemberId, Role};
+use crate::transport::Contact;
+
+/// Each variant names the type of its answer, if it has one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToCoordinator {
+    /// `Whereabouts`
+    Locate,
+    Raft(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// `Welcome`
+    Join {
+        name: Label,
+        address: Option<String>,
+        public_key: Der,
+    },
+    /// A node says where it listens.
+    Announce {
+        address: String,
+    },
+    /// `Der`, a certificate.
+    Renew {
+        public_key: Der,
+    },
+    /// A worker says that a link's slot and its row on the target both exist.
+    Established {
+        link: String,
+    },
+    /// `Status`. Any coordinator answers, if need be from what it last knew.
+    Status,
+    /// `Definitions`
+    Definitions,
+    /// `String`
+    Token {
+        role: Role,
+        lifetime: Duration,
+    },
+    /// Returns once the links' targets show all that their sources had committed.
+    Wait {
+        links: Vec<Label>,
+    },
+    /// A command takes effect once, however often its `id` is sent.
+    Command {
+        id: u64,
+        command: Command,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    Apply(Definitions),
+    /// No name means every link.
+    Start {
+        links: Vec<Label>,
+    },
+    /// Forgets where the links were, and copies their sources again.
+    Initialize {
+        links: Vec<Label>,
+    },
+    Stop {
+        links: Vec<Label>,
+    },
+    /// With `force`, a side that cannot be cleaned is left as it is.
+    Drop {
+        link: Label,
+        force: bool,
+    },
+    Drain {
+        node: Label,
+        draining: bool,
+    },
+    Remove {
+        member: Label,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Whereabouts {
+    /// Whether a quorum has just confirmed this coordinator as its leader.
+    pub leads: bool,
+    pub coordinators: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub certificate: Der,
+    /// For a coordinator.
+    pub authority: Option<Authority>,
+}
+
+/// A link, as one of its two nodes sees it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub name: Label,
+    /// Names this life of the link in this cluster: its slot, its publication, its rows and its queues.
+    pub id: String,
+    pub definition: Link,
+    /// Rises whenever this side of the link moves to another node.
+    pub epoch: u64,
+    /// The node on the link's other side.
+    pub partner: Option<Contact>,
+    /// Whether both databases must already know the link.
+    pub established: bool,
+    /// Whether the first copy replaces the target's rows, whatever the definition says.
+    pub replace: bool,
+    pub running: bool,
+    /// Rises with each `start`, which gives a failed link another try.
+    pub attempt: u64,
+    /// The link is being dropped or initialized, so nothing works on it.
+    pub retiring: bool,
+}
+
+/// The name of the slot and the publication of the link with this id. It needs no quoting.
+pub fn slot_name(link: &str) -> String {
+    format!("syncline_{link}")
+}
+
+/// What the leader tells an agent or a worker.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    pub version: u64,
+    pub coordinators: Vec<String>,
+    pub revoked: BTreeSet<MemberId>,
+    pub links: Vec<Assignment>,
+    /// The ids of the links that other nodes serve.
+    pub elsewhere: BTreeSet<String>,
+}
+
+/// To an agent or a worker, whose own requests are `R`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToNode<R> {
+    /// `u64`, the version of the view in force. With no view, this only asks whether the node is up.
+    Sync(Option<View>),
+    /// A `Reported` for each link, by id.
+    Report,
+    /// Removes what a retiring link made in this node's database.
+    Undo {
+        link: String,
+    },
+    Link {
+        link: String,
+        request: R,
+    },
+}
+
+impl std::fmt::Display for Command {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names = |links: &[Label]| crate::pg::quote::join(links, " ");
+        match self {
+            Command::Apply(definitions) => write!(f, "apply {}", crate::pg::quote::join(definitions.links.keys(), " ")),
+            Command::Start { links } => write!(f, "start {}", names(links)),
+            Command::Initialize { links } => write!(f, "start --init {}", names(links)),
+            Command::Stop { links } => write!(f, "stop {}", names(links)),
+            Command::Drop { link, .. } => write!(f, "drop {link}"),
+            Command::Drain { node, draining } => {
+                write!(f, "node drain {node}{}", if *draining { "" } else { " --cancel" })
+            }
+            Command::Remove { member } => write!(f, "node remove {member}"),
+        }
+    }
+}

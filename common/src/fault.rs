@@ -1,0 +1,229 @@
+//! Every way in which Syncline fails, each classified once, with its remedy.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Position;
+
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Side {
+    Source,
+    Target,
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Side::Source => "source",
+            Side::Target => "target",
+        })
+    }
+}
+
+/// A prerequisite that does not hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unmet {
+    pub side: Side,
+    pub problem: String,
+    /// Statements for a superuser, where they mend it.
+    pub sql: Option<String>,
+    /// What else must be done.
+    pub advice: Option<String>,
+}
+
+impl Unmet {
+    pub fn with_sql(side: Side, problem: impl Into<String>, sql: impl Into<String>) -> Self {
+        Self { side, problem: problem.into(), sql: Some(sql.into()), advice: None }
+    }
+
+    pub fn with_advice(side: Side, problem: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self { side, problem: problem.into(), sql: None, advice: Some(advice.into()) }
+    }
+
+    pub fn then(self, advice: &str) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+}
+
+impl fmt::Display for Unmet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.side, self.problem)?;
+        self.sql.iter().chain(&self.advice).flat_map(|fix| fix.lines()).try_for_each(|line| write!(f, "\n    {line}"))
+    }
+}
+
+fn list(unmet: &[Unmet]) -> String {
+    unmet.iter().map(|one| format!("\n  {one}")).collect()
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+pub enum Fault {
+    /// A wrong argument or definition. The text holds the remedy.
+    #[error("{0}")]
+    Usage(String),
+    /// A request that the cluster turns down. The text holds the remedy.
+    #[error("{0}")]
+    Refused(String),
+
+    #[error("cannot use the {side}'s connection settings: {cause}")]
+    Settings { side: Side, cause: String },
+    #[error("cannot reach the {side} at {server}: {cause}")]
+    Unreachable { side: Side, server: String, cause: String },
+    #[error("cannot log in to the {side} at {server}: {cause}")]
+    Login { side: Side, server: String, cause: String },
+    #[error("lost the connection to the {side}: {cause}")]
+    Disconnected { side: Side, cause: String },
+    #[error("the {side} says: {message} (SQLSTATE {code})")]
+    Database { side: Side, code: String, message: String },
+    #[error("the link's prerequisites are not met:{}", list(.0))]
+    Unmet(Vec<Unmet>),
+    #[error("{program} failed: {cause}")]
+    Program { program: String, cause: String },
+
+    #[error("the {0} is not the database that this link was set up on: it has no record of the link")]
+    OtherDatabase(Side),
+    #[error("the `syncline` schema on the {side} has format {found}, which this release does not know")]
+    NewerSchema { side: Side, found: u32 },
+    #[error("another node now serves this link on the {0}")]
+    Superseded(Side),
+    #[error("replication slot {slot} {cause}")]
+    SlotLost { slot: String, cause: String },
+    #[error("publication {0} is missing on the source, so changes are not being logged for the link")]
+    PublicationLost(String),
+    #[error("the source's log ends at {end}, but the link has read it up to {read}: it was restored or replaced")]
+    Rewound { end: Position, read: Position },
+    #[error("changes after {needed} are needed, but the source and the agent only hold those after {oldest}")]
+    Gap { needed: Position, oldest: Position },
+    #[error("table {table} {change} on the source, and the link cannot follow that")]
+    SchemaChanged { table: String, change: String },
+    #[error("cannot import into table {table}: {cause}")]
+    Mismatch { table: String, cause: String },
+    #[error("cannot create {object} on the target: {cause}")]
+    Creation { object: String, cause: String },
+    #[error("cannot import {change} in the transaction at {position}: {cause}")]
+    Conflict { change: String, position: Position, cause: String },
+    /// Work that must be done again from its last durable point, through nobody's fault.
+    #[error("{0}")]
+    Restart(String),
+
+    #[error("cannot use {}: {cause}", path.display())]
+    Disk { path: PathBuf, cause: String },
+    #[error("the queue in {} is damaged: {cause}", folder.display())]
+    QueueDamaged { folder: PathBuf, cause: String },
+    #[error("{} is unreadable: {cause}", path.display())]
+    StateDamaged { path: PathBuf, cause: String },
+    #[error("data folder {} is in use by another Syncline process", .0.display())]
+    FolderInUse(PathBuf),
+
+    #[error("cannot reach {peer}: {cause}")]
+    Peer { peer: String, cause: String },
+    #[error("{peer} and this program do not accept each other: {cause}")]
+    Untrusted { peer: String, cause: String },
+    #[error("the cluster has no leader at the moment")]
+    NotLeader,
+    #[error("malformed data: {0}")]
+    Malformed(String),
+    /// A link's failure, as a command meets it.
+    #[error("link {link}: {fault}")]
+    InLink { link: String, fault: Box<Fault> },
+}
+
+/// What to do about a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    /// It passes by itself.
+    Retry,
+    /// The link waits for its operator.
+    Stop,
+    /// The link cannot be served as it is configured, so a process that has nothing else to do exits.
+    Refuse,
+}
+
+impl Fault {
+    pub fn disk(path: &Path, error: impl fmt::Display) -> Self {
+        Fault::Disk { path: path.into(), cause: error.to_string() }
+    }
+
+    pub fn in_link(self, link: &str) -> Self {
+        Fault::InLink { link: link.into(), fault: Box::new(self) }
+    }
+
+    /// The SQLSTATE, if a server raised this.
+    pub fn sqlstate(&self) -> Option<&str> {
+        match self {
+            Fault::Database { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+
+    pub fn passes(&self) -> bool {
+        self.recovery() == Recovery::Retry
+    }
+
+    pub fn recovery(&self) -> Recovery {
+        use Fault::*;
+        match self {
+            Unreachable { .. } | Disconnected { .. } | Superseded(_) | Restart(_) | Disk { .. } => Recovery::Retry,
+            Peer { .. } | NotLeader => Recovery::Retry,
+            Database { code, .. } if sqlstate_passes(code) => Recovery::Retry,
+            Database { .. } | SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => Recovery::Stop,
+            SchemaChanged { .. } | Mismatch { .. } | Conflict { .. } | Malformed(_) => Recovery::Stop,
+            Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
+            OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
+            QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) => Recovery::Refuse,
+            InLink { fault, .. } => fault.recovery(),
+        }
+    }
+
+    /// What the operator of `link` should do, where the message does not already say.
+    pub fn remedy(&self, link: &str) -> Option<String> {
+        use Fault::*;
+        let start = format!("`syncline start {link}`");
+        let afresh = format!("`syncline start {link} --init` copies the source again");
+        Some(match self {
+            Usage(_) | Refused(_) | Superseded(_) | Restart(_) | Unmet(_) => return None,
+            Settings { side, .. } => format!("correct the {side}'s URL, or the PG* variable or file that it relies on"),
+            Unreachable { .. } | Disconnected { .. } => {
+                "check the host and port, and that the server is running".into()
+            }
+            Login { .. } => "check the user, password, database and sslmode, and the server's pg_hba.conf".into(),
+            Database { .. } if self.passes() => return None,
+            Database { side, .. } => format!("remove the cause on the {side}, then run {start}"),
+            Program { .. } => "install PostgreSQL client programs at least as new as the source where the agent runs, \
+                               or create the tables on the target yourself"
+                .into(),
+            OtherDatabase(side) => {
+                format!("point the link at its original {side}, or use another --data-dir for other databases")
+            }
+            NewerSchema { .. } => "run the release of Syncline that wrote it, or a later one".into(),
+            SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => afresh,
+            SchemaChanged { .. } => format!("drop the table on the target and run {start}, which copies it afresh"),
+            Mismatch { .. } => format!("make the target's table fit the source's, then run {start}"),
+            Creation { .. } => format!("remove the cause, or create the object yourself, then run {start}"),
+            Conflict { .. } => format!("mend that row on the target, then run {start}"),
+            Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
+            QueueDamaged { folder, .. } => format!(
+                "stop this process, remove {} and start it again: the queue is refilled from the source or the agent",
+                folder.display()
+            ),
+            StateDamaged { .. } => "restore the data folder from a backup, or replace the node".into(),
+            FolderInUse(_) => "stop that process, or choose another --data-dir".into(),
+            Peer { .. } => "check that it is running, and that UDP reaches its port".into(),
+            Untrusted { .. } => "join or log in again with a new token, and check the clocks and releases".into(),
+            NotLeader => "start a majority of the coordinators, or see `syncline node recover --help`".into(),
+            Malformed(_) => "check that every node runs the same release of Syncline".into(),
+            InLink { link, fault } => return fault.remedy(link),
+        })
+    }
+}
+
+fn sqlstate_passes(code: &str) -> bool {
+    // Classes: connection, transaction rollback, resources, operator intervention, system error.
+    let class_passes = ["08", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class));
+    // Codes: lock not available, object in use, read-only transaction (a standby, until it is promoted).
+    class_passes || matches!(code, "55P03" | "55006" | "25006")
+}

@@ -1,0 +1,98 @@
+//! What a link's work is given by its node.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
+
+use crate::backoff::Backoff;
+use crate::control::Assignment;
+use crate::member::Member;
+use crate::pg::Server;
+use crate::pg::lease::Lease;
+use crate::queue::Queue;
+use crate::{Fault, Result, Side, blocking, lock};
+
+pub struct Context {
+    pub member: Arc<Member>,
+    pub side: Side,
+    /// The queue's folder.
+    pub folder: PathBuf,
+    /// The id, the epoch and the definition stay the same for as long as the work runs.
+    pub(super) assignment: watch::Sender<Arc<Assignment>>,
+    /// What each activity is waiting out.
+    pub(super) troubles: Mutex<BTreeMap<&'static str, Fault>>,
+}
+
+impl Context {
+    pub fn assignment(&self) -> Arc<Assignment> {
+        self.assignment.borrow().clone()
+    }
+
+    /// Waits until the assignment satisfies `holds`. May be cancelled.
+    pub async fn until(&self, holds: impl Fn(&Assignment) -> bool) -> Arc<Assignment> {
+        let mut changes = self.assignment.subscribe();
+        changes.wait_for(|assignment| holds(assignment)).await.expect("the context holds the sender").clone()
+    }
+
+    pub fn server(&self) -> Result<Server> {
+        self.assignment().definition.server(self.side)
+    }
+
+    pub fn lease(&self) -> Lease {
+        let assignment = self.assignment();
+        Lease { side: self.side, link: assignment.id.clone(), epoch: assignment.epoch }
+    }
+
+    pub async fn open_queue(&self) -> Result<Arc<Queue>> {
+        let (folder, limits) = (self.folder.clone(), self.assignment().definition.queue);
+        blocking(move || Queue::open(&folder, limits)).await
+    }
+
+    pub fn trouble(&self) -> Option<Fault> {
+        lock(&self.troubles).values().next().cloned()
+    }
+
+    /// Says that an activity works again.
+    pub fn recovered(&self, activity: &'static str) {
+        if lock(&self.troubles).remove(activity).is_some() {
+            tracing::info!("{activity} goes on");
+        }
+    }
+
+    /// Runs `attempt` again, with back-off, after each fault that passes.
+    pub async fn persist<T, F: Future<Output = Result<T>>>(
+        &self,
+        activity: &'static str,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let mut backoff = Backoff::default();
+        loop {
+            match attempt().await {
+                Err(Fault::Restart(why)) => tracing::debug!("{activity} starts again: {why}"),
+                Err(fault) if fault.passes() => {
+                    if lock(&self.troubles).insert(activity, fault.clone()).as_ref() != Some(&fault) {
+                        tracing::warn!(%fault, "{activity} is interrupted, and will be retried");
+                    }
+                }
+                outcome => {
+                    lock(&self.troubles).remove(activity);
+                    return outcome;
+                }
+            }
+            backoff.pause().await;
+        }
+    }
+
+    /// As `persist`, for work that has no end.
+    pub async fn keep_on<F: Future<Output = Result<Infallible>>>(
+        &self,
+        activity: &'static str,
+        attempt: impl Fn() -> F,
+    ) -> Fault {
+        let Err(fault) = self.persist(activity, attempt).await;
+        fault
+    }
+}

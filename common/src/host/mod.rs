@@ -1,0 +1,275 @@
+//! An agent's or a worker's node: it runs the links that the leader has placed on it, and answers for them.
+//!
+//! It keeps to its last view when there is no leader, also across a restart. A view that has gone stale does no
+//! harm, because the databases check its epochs.
+
+mod context;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+pub use self::context::Context;
+use crate::control::{Assignment, ToNode, View};
+use crate::definition::{Definitions, Label};
+use crate::fault::Recovery;
+use crate::identity::{Identity, Role};
+use crate::member::Member;
+use crate::report::Reported;
+use crate::transport::{Handler, Stream};
+use crate::{Fault, Result, Side, blocking, folder, lock};
+
+/// A queue is kept this long after its link has moved away, in case the link needs to come back for it.
+const KEEP_MOVED_QUEUE: Duration = Duration::from_secs(24 * 3600);
+/// How long a request waits for the view that places its link here.
+const VIEW_PATIENCE: Duration = Duration::from_secs(2);
+
+/// One side of one link.
+pub trait Service: Send + Sync + Sized + 'static {
+    const SIDE: Side;
+    type Request: DeserializeOwned + Send;
+    type Report: Serialize + Send + Sync;
+
+    fn new(context: Arc<Context>) -> Self;
+    /// Works until it cannot go on. May be cancelled.
+    fn work(&self) -> impl Future<Output = Fault> + Send;
+    /// Whether a request is the leader's to make, rather than the partner's.
+    fn is_leaders(request: &Self::Request) -> bool;
+    /// May be cancelled.
+    fn answer(&self, request: Self::Request, stream: &mut Stream) -> impl Future<Output = Result<()>> + Send;
+    fn report(&self) -> Self::Report;
+    /// Removes all that the link made in this side's database, except copied tables.
+    fn undo(context: &Context) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// How `syncline run` differs from a node of a cluster.
+#[derive(Clone)]
+pub struct Local {
+    /// The definitions as given, with their passwords. Links that they lack stay idle.
+    pub definitions: Definitions,
+    /// Told of each link that is refused.
+    pub refusals: mpsc::UnboundedSender<(Label, Fault)>,
+}
+
+struct Running<S> {
+    context: Arc<Context>,
+    service: S,
+    failure: watch::Sender<Option<Fault>>,
+    ended: CancellationToken,
+}
+
+struct Placed<S> {
+    running: Arc<Running<S>>,
+    task: AbortOnDropHandle<()>,
+}
+
+pub struct Host<S> {
+    member: Arc<Member>,
+    folder: PathBuf,
+    local: Option<Local>,
+    view: tokio::sync::Mutex<View>,
+    links: Mutex<BTreeMap<String, Placed<S>>>,
+    version: watch::Sender<u64>,
+}
+
+impl<S: Service> Host<S> {
+    /// Serves until the cluster turns this node away. May be cancelled.
+    pub async fn run(member: Arc<Member>, folder: &Path, advertise: String, local: Option<Local>) -> Fault {
+        let (view, links, version) = Default::default();
+        let host = Arc::new(Self { member: member.clone(), folder: folder.into(), local, view, links, version });
+        match host.view_file().map_or(Ok(None), |file| folder::load(&file)) {
+            Ok(Some(view)) => host.follow(&mut *host.view.lock().await, view).await,
+            Ok(None) => {}
+            Err(fault) => return fault,
+        }
+        let _server = AbortOnDropHandle::new(tokio::spawn(member.endpoint().clone().serve(host.clone())));
+        let tidy = async {
+            loop {
+                tokio::time::sleep(KEEP_MOVED_QUEUE / 24).await;
+                host.tidy(&*host.view.lock().await).await;
+            }
+        };
+        tokio::select! {
+            fault = member.attend(advertise) => fault,
+            never = tidy => never,
+        }
+    }
+
+    /// `run` has its coordinator at hand, and may have been given new definitions, so it stores no view.
+    fn view_file(&self) -> Option<PathBuf> {
+        self.local.is_none().then(|| self.folder.join("view.json"))
+    }
+
+    async fn sync(&self, view: View) -> Result<()> {
+        let mut current = self.view.lock().await;
+        if view.version <= current.version {
+            return Ok(());
+        }
+        // The view is in force before it is stored, so that a full disk cannot keep a link from being stopped.
+        self.follow(&mut current, view.clone()).await;
+        self.tidy(&view).await;
+        self.member.learn(view.coordinators.clone()).await?;
+        let Some(file) = self.view_file() else { return Ok(()) };
+        blocking(move || folder::store(&file, &view)).await
+    }
+
+    async fn follow(&self, current: &mut View, view: View) {
+        self.member.endpoint().revoke(&view.revoked);
+        let wanted: BTreeMap<&str, &Assignment> = view.links.iter().map(|link| (link.id.as_str(), link)).collect();
+        let outdated = |id: &String, placed: &mut Placed<S>| {
+            let (old, failed) = (placed.running.context.assignment(), placed.running.failure.borrow().is_some());
+            wanted.get(id.as_str()).is_none_or(|new| {
+                (new.epoch, new.retiring, &new.definition) != (old.epoch, old.retiring, &old.definition)
+                    || (failed && new.attempt != old.attempt)
+            })
+        };
+        let ending: Vec<_> = lock(&self.links).extract_if(.., outdated).collect();
+        ending.iter().for_each(|(_, placed)| placed.running.ended.cancel());
+        for (_, placed) in ending {
+            let _ = placed.task.await;
+        }
+        let mut links = lock(&self.links);
+        for assignment in &view.links {
+            let mut assignment = assignment.clone();
+            let given = self.local.as_ref().map(|local| local.definitions.links.get(&assignment.name));
+            if let Some(Some(given)) = given {
+                assignment.definition.source.password = given.source.password.clone();
+                assignment.definition.target.password = given.target.password.clone();
+            }
+            match links.get(&assignment.id) {
+                Some(placed) => drop(placed.running.context.assignment.send_replace(Arc::new(assignment))),
+                None => drop(links.insert(assignment.id.clone(), self.start(assignment, matches!(given, Some(None))))),
+            }
+        }
+        self.version.send_replace(view.version);
+        *current = view;
+    }
+
+    fn start(&self, assignment: Assignment, idle: bool) -> Placed<S> {
+        let (name, idle) = (assignment.name.clone(), idle || assignment.retiring);
+        let context = Arc::new(Context {
+            member: self.member.clone(),
+            side: S::SIDE,
+            folder: self.folder.join("queues").join(&assignment.id),
+            assignment: watch::Sender::new(Arc::new(assignment)),
+            troubles: Mutex::default(),
+        });
+        let (failure, ended) = Default::default();
+        let running = Arc::new(Running { service: S::new(context.clone()), context, failure, ended });
+        let refusals = self.local.as_ref().map(|local| local.refusals.clone());
+        let (link, span) = (running.clone(), tracing::info_span!("link", %name, side = %S::SIDE));
+        let work = async move {
+            if idle {
+                return;
+            }
+            let Some(fault) = link.ended.run_until_cancelled(link.service.work()).await else { return };
+            link.failure.send_replace(Some(fault.clone()));
+            match refusals.filter(|_| fault.recovery() == Recovery::Refuse) {
+                Some(refusals) => drop(refusals.send((name, fault))),
+                None => tracing::error!(%fault, remedy = fault.remedy(&name), "the link has stopped"),
+            }
+        };
+        Placed { running, task: AbortOnDropHandle::new(tokio::spawn(work.instrument(span))) }
+    }
+
+    /// Removes the queues of links that are gone, or long since elsewhere.
+    async fn tidy(&self, view: &View) {
+        let (queues, view) = (self.folder.join("queues"), view.clone());
+        let tidy = move || {
+            for entry in std::fs::read_dir(queues).into_iter().flatten().flatten().filter(|_| view.version > 0) {
+                let id = entry.file_name().to_string_lossy().into_owned();
+                let age = || entry.path().join("synced").metadata().ok()?.modified().ok()?.elapsed().ok();
+                let wanted = view.elsewhere.contains(&id) && age().is_some_and(|age| age < KEEP_MOVED_QUEUE);
+                if !wanted && view.links.iter().all(|link| link.id != id) {
+                    let removed = std::fs::remove_dir_all(entry.path());
+                    removed.unwrap_or_else(|error| tracing::warn!(%error, queue = id, "could not remove a queue"));
+                }
+            }
+        };
+        blocking(tidy).await;
+    }
+
+    /// The link, once the view shows that `allowed` holds for it.
+    async fn find(&self, link: &str, allowed: impl Fn(&Assignment) -> bool) -> Result<Arc<Running<S>>> {
+        let mut versions = self.version.subscribe();
+        loop {
+            let found = lock(&self.links).get(link).map(|placed| placed.running.clone());
+            if let Some(running) = found.filter(|running| allowed(&running.context.assignment())) {
+                return Ok(running);
+            } else if tokio::time::timeout(VIEW_PATIENCE, versions.changed()).await.is_err() {
+                let cause = "it does not serve that link for this caller".into();
+                return Err(Fault::Peer { peer: self.member.name().to_string(), cause });
+            }
+        }
+    }
+
+    fn reports(&self) -> BTreeMap<String, Reported<S::Report>> {
+        let links: Vec<_> = lock(&self.links).iter().map(|(id, placed)| (id.clone(), placed.running.clone())).collect();
+        let report = |running: &Running<S>| {
+            let failure = running.failure.borrow().clone();
+            Reported {
+                failed: failure.is_some(),
+                fault: failure.or(running.context.trouble()),
+                detail: running.service.report(),
+            }
+        };
+        links.into_iter().map(|(id, running)| (id, report(&running))).collect()
+    }
+}
+
+impl<S: Service> Running<S> {
+    async fn answer(&self, request: S::Request, stream: &mut Stream) -> Result<()> {
+        let (mut failure, for_leader) = (self.failure.subscribe(), S::is_leaders(&request));
+        let failed = async { failure.wait_for(Option::is_some).await.ok().and_then(|fault| fault.clone()) };
+        let span = tracing::info_span!("link", name = %self.context.assignment().name, side = %S::SIDE);
+        tokio::select! {
+            biased;
+            () = self.ended.cancelled() => Err(Fault::Restart("the link is being placed anew".into())),
+            Some(fault) = failed => Err(match for_leader {
+                true => fault,
+                // The partner carries on with what it has, and keeps trying.
+                false => Fault::Peer { peer: self.context.member.name().to_string(), cause: fault.to_string() },
+            }),
+            outcome = self.service.answer(request, stream).instrument(span) => outcome,
+        }
+    }
+}
+
+impl<S: Service> Handler for Host<S> {
+    type Request = ToNode<S::Request>;
+
+    async fn handle(&self, caller: &Identity, request: Self::Request, stream: &mut Stream) -> Result<()> {
+        let leads = caller.role == Role::Coordinator && caller.name.is_some();
+        match request {
+            ToNode::Link { link, request } if leads == S::is_leaders(&request) && caller.name.is_some() => {
+                let is_partner =
+                    |link: &Assignment| link.partner.as_ref().is_some_and(|partner| partner.id == caller.id);
+                self.find(&link, |link| !link.retiring && (leads || is_partner(link)))
+                    .await?
+                    .answer(request, stream)
+                    .await
+            }
+            ToNode::Sync(view) if leads => {
+                if let Some(view) = view {
+                    self.sync(view).await.unwrap_or_else(|fault| tracing::warn!(%fault, "could not store the view"));
+                }
+                let version = *self.version.borrow();
+                stream.outgoing.send(&version).await
+            }
+            ToNode::Report if leads => stream.outgoing.send(&self.reports()).await,
+            ToNode::Undo { link } if leads => {
+                S::undo(&self.find(&link, |link| link.retiring).await?.context).await?;
+                stream.outgoing.send(&()).await
+            }
+            _ => Err(Fault::Refused(format!("a certificate for the role {} does not allow that", caller.role))),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What Syncline's roles share.
+
+pub mod backoff;
+pub mod change;
+pub mod codec;
+pub mod control;
+pub mod definition;
+pub mod fault;
+pub mod folder;
+pub mod frame;
+pub mod host;
+pub mod identity;
+pub mod leader;
+pub mod member;
+pub mod pg;
+pub mod position;
+pub mod queue;
+pub mod report;
+pub mod supply;
+pub mod task;
+pub mod transport;
+
+pub use fault::{Fault, Result, Side};
+pub use position::Position;
+pub use task::blocking;
+
+/// Locks a mutex whose holders leave it consistent at every step, so that one panic does not spread.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// The cores that this process may use.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

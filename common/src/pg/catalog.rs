@@ -1,0 +1,140 @@
+//! Tables, as either side's catalog describes them.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Sql, quote, to_json};
+use crate::Result;
+use crate::change::Name;
+
+/// Where a column's values come from when a statement names none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Filled {
+    Plainly,
+    Default,
+    /// `GENERATED ALWAYS AS IDENTITY`, which an UPDATE cannot set.
+    Identity,
+    Stored,
+    Virtual,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub number: i16,
+    pub type_id: u32,
+    pub modifier: i32,
+    /// The type as it was declared, in SQL.
+    pub declared: String,
+    pub filled: Filled,
+    pub not_null: bool,
+    /// Whether rows from before it was added read a default for it.
+    pub backfilled: bool,
+    /// Changes whenever the column is altered.
+    pub version: u32,
+}
+
+impl Column {
+    pub fn generated(&self) -> bool {
+        matches!(self.filled, Filled::Stored | Filled::Virtual)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    pub id: u32,
+    pub name: Name,
+    pub partitioned: bool,
+    /// Changes whenever the table is rewritten or truncated.
+    pub file: u32,
+    pub columns: Vec<Column>,
+}
+
+impl Table {
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// Names the table's own rows in a statement, without those of tables that inherit from it.
+    pub fn only(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
+    }
+}
+
+/// The session's `search_path` must be the pinned one.
+pub async fn describe(session: &mut impl Sql, ids: impl IntoIterator<Item = u32>) -> Result<Vec<Table>> {
+    session.json(include_str!("tables.sql"), &[&quote::ids(ids)]).await
+}
+
+/// The id and kind of each relation in `names`, where it exists.
+pub async fn find(session: &mut impl Sql, names: &[&Name]) -> Result<Vec<Option<(u32, char)>>> {
+    let sql = "SELECT coalesce(json_agg((
+                 SELECT json_build_array(c.oid::int8, c.relkind) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                 WHERE nspname = (wanted ->> 'schema')::name AND relname = (wanted ->> 'name')::name) ORDER BY place), '[]')::text
+               FROM json_array_elements($1::json) WITH ORDINALITY AS given (wanted, place)";
+    session.json(sql, &[&to_json(names)]).await
+}
+
+/// The description of each table in `names`, where it exists.
+pub async fn describe_named(session: &mut impl Sql, names: &[&Name]) -> Result<Vec<Option<Table>>> {
+    let found = find(session, names).await?;
+    let tables =
+        describe(session, found.iter().flatten().filter(|(_, kind)| "rp".contains(*kind)).map(|(id, _)| *id)).await?;
+    let described =
+        |(id, _): (u32, char)| tables.binary_search_by_key(&id, |table| table.id).ok().map(|at| tables[at].clone());
+    Ok(found.into_iter().map(|one| one.and_then(described)).collect())
+}
+
+/// What a session says of itself and its server.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Facts {
+    pub major: u32,
+    pub role: String,
+    pub database: String,
+    pub superuser: bool,
+    /// Differs between any two databases that are running.
+    pub instance: String,
+    /// Whether the role may create the `syncline` schema, or use the one that is there.
+    pub may_keep_state: bool,
+    pub has_schema: bool,
+}
+
+pub async fn facts(session: &mut impl Sql) -> Result<Facts> {
+    let sql = "SELECT json_build_object(
+                 'major', current_setting('server_version_num')::int / 10000,
+                 'role', current_user,
+                 'database', current_database(),
+                 'superuser', current_setting('is_superuser')::bool,
+                 'instance', concat_ws(' ', system_identifier, pg_postmaster_start_time(), current_database()),
+                 'has_schema', to_regnamespace('syncline') IS NOT NULL,
+                 'may_keep_state', coalesce(
+                   (SELECT pg_has_role(nspowner, 'USAGE') FROM pg_namespace WHERE nspname = 'syncline'),
+                   has_database_privilege(current_database(), 'CREATE')))::text
+               FROM pg_control_system()";
+    session.json(sql, &[]).await
+}
+
+impl Facts {
+    /// What every link needs of a database, on either side.
+    pub fn unmet(&self, side: crate::Side) -> Vec<crate::fault::Unmet> {
+        use crate::fault::Unmet;
+        let (role, mut unmet) = (quote::name(&self.role), Vec::new());
+        if self.major < super::OLDEST_MAJOR {
+            let advice = format!("Syncline needs PostgreSQL {} or later.", super::OLDEST_MAJOR);
+            unmet.push(Unmet::with_advice(side, format!("the server is PostgreSQL {}", self.major), advice));
+        }
+        if !self.may_keep_state && self.has_schema {
+            let problem = format!("the schema syncline belongs to another role than {role}");
+            unmet.push(Unmet::with_advice(side, problem, "Connect as that role, or as a member of it."));
+        } else if !self.may_keep_state {
+            unmet.push(self.needs_create(side));
+        }
+        unmet
+    }
+
+    pub fn needs_create(&self, side: crate::Side) -> crate::fault::Unmet {
+        let (role, database) = (quote::name(&self.role), quote::name(&self.database));
+        let problem = format!("role {role} may not create objects in database {database}");
+        crate::fault::Unmet::with_sql(side, problem, format!("GRANT CREATE ON DATABASE {database} TO {role};"))
+    }
+}

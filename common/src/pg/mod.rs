@@ -1,0 +1,51 @@
+//! Connections to PostgreSQL, as libpq's users expect them.
+//!
+//! `dial` opens a socket. On it runs either tokio-postgres (`Client`), for catalog and set-up work, or the thin
+//! `Wire`, for replication, COPY and long pipelines, which that crate lacks or makes slow.
+
+pub mod catalog;
+mod client;
+pub mod conninfo;
+mod dial;
+pub mod lease;
+mod passfile;
+pub mod programs;
+pub mod quote;
+pub mod sandbox;
+mod server;
+mod tls;
+pub mod types;
+mod wire;
+
+use serde::de::DeserializeOwned;
+
+pub use self::client::Client;
+pub use self::server::Server;
+pub use self::wire::{Message, Wire, columns};
+use crate::{Fault, Result};
+
+/// The oldest major version that Syncline works with.
+pub const OLDEST_MAJOR: u32 = 15;
+
+/// Runs statements whose parameters and results are text.
+pub trait Sql: Send {
+    /// Runs any number of statements.
+    fn run(&mut self, sql: &str) -> impl Future<Output = Result<()>> + Send;
+
+    /// The first value of the first row, unless there is none or it is null. It must be of type `text`.
+    fn value(&mut self, sql: &str, parameters: &[&str]) -> impl Future<Output = Result<Option<String>>> + Send;
+
+    /// Reads that value as JSON. No value reads as `null`.
+    fn json<T: DeserializeOwned>(&mut self, sql: &str, parameters: &[&str]) -> impl Future<Output = Result<T>> + Send {
+        async move {
+            let text = self.value(sql, parameters).await?;
+            serde_json::from_str(text.as_deref().unwrap_or("null"))
+                .map_err(|error| Fault::Malformed(format!("an answer from PostgreSQL: {error}")))
+        }
+    }
+}
+
+/// Writes a parameter that a statement reads as JSON.
+pub fn to_json<T: serde::Serialize + ?Sized>(value: &T) -> String {
+    serde_json::to_string(value).expect("Syncline's own types always encode")
+}

@@ -1,0 +1,104 @@
+//! Reading a queue from a position.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::segment::{HEAD_BYTES, Scan};
+use super::{Cursor, Extent, Queue};
+use crate::frame::Frame;
+use crate::{Fault, Position, Result, lock};
+
+pub struct Reader {
+    queue: Arc<Queue>,
+    changes: watch::Receiver<Extent>,
+    scan: Scan,
+    /// Frames that lie wholly before this are passed over.
+    after: Position,
+    /// Whether the frame before the cursor is unfinished.
+    inside: bool,
+    rewrites: u64,
+}
+
+fn moved() -> Fault {
+    Fault::Restart("the queue was cut back while it was being read".into())
+}
+
+impl Queue {
+    /// Reads what follows `position`. The first frames may also hold transactions from before it.
+    pub fn read_after(self: &Arc<Self>, position: Position) -> Result<Reader> {
+        let state = lock(&self.state);
+        let starts = || state.segments.iter().filter(|segment| !segment.continues);
+        let Some(segment) = starts().rfind(|segment| segment.after <= position) else {
+            return Err(starts()
+                .next()
+                .map_or_else(moved, |first| Fault::Gap { needed: position, oldest: first.after }));
+        };
+        let earlier = &segment.index[..segment.index.partition_point(|(covered, _)| *covered <= position)];
+        let cursor = Cursor { segment: segment.number, offset: earlier.last().map_or(HEAD_BYTES, |(_, at)| *at) };
+        let scan = Scan::open(&self.folder, cursor).map_err(|error| error.at(&self.folder, cursor))?;
+        let (queue, changes) = (self.clone(), self.watch());
+        Ok(Reader { queue, changes, scan, after: position, inside: false, rewrites: state.rewrites })
+    }
+
+    /// When the first transaction after `position` committed, if the queue holds one.
+    pub fn first_commit_after(self: &Arc<Self>, position: Position) -> Option<i64> {
+        let mut reader = self.read_after(position).ok()?;
+        std::iter::from_fn(|| reader.try_next().ok()?).find_map(|frame| frame.header.unix_micros)
+    }
+}
+
+impl Reader {
+    /// The next frame, if it has been written.
+    pub fn try_next(&mut self) -> Result<Option<Frame>> {
+        loop {
+            self.changes.mark_unchanged();
+            let Some(end) = self.locate()? else { return Ok(None) };
+            let (cursor, outcome) = (self.scan.cursor, self.scan.frame(end));
+            // The read held no lock, so what it saw counts only if the queue was not cut back meanwhile.
+            if lock(&self.queue.state).rewrites != self.rewrites {
+                return Err(moved());
+            }
+            let frame = outcome.map_err(|error| error.at(&self.queue.folder, cursor))?;
+            let header = frame.header;
+            let was_inside = std::mem::replace(&mut self.inside, header.unfinished);
+            // A piece does not tell where its transaction ends, so pieces are never passed over.
+            if was_inside || header.unfinished || header.through > self.after {
+                return Ok(Some(frame));
+            }
+        }
+    }
+
+    /// Waits for the next frame. May be cancelled.
+    pub async fn next(&mut self) -> Result<Frame> {
+        loop {
+            if let Some(frame) = self.try_next()? {
+                return Ok(frame);
+            }
+            let _ = self.changes.changed().await;
+        }
+    }
+
+    /// Moves to the segment that holds the next frame, and returns that segment's end.
+    fn locate(&mut self) -> Result<Option<u64>> {
+        let state = lock(&self.queue.state);
+        if state.rewrites != self.rewrites {
+            if self.inside {
+                return Err(moved());
+            }
+            self.rewrites = state.rewrites;
+            self.scan.forget();
+        }
+        loop {
+            let at = self.scan.cursor;
+            let segment = state.segment(at.segment).ok_or_else(moved)?;
+            if at.offset < segment.bytes {
+                return Ok(Some(segment.bytes));
+            } else if state.segment(at.segment + 1).is_none() {
+                return Ok(None);
+            }
+            let next = Cursor { segment: at.segment + 1, offset: HEAD_BYTES };
+            self.scan = Scan::open(&self.queue.folder, next).map_err(|error| error.at(&self.queue.folder, next))?;
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What nodes report, and the status that the leader makes of it. `Status` is what `status --json` prints.
+
+use serde::{Deserialize, Serialize};
+
+use crate::definition::Label;
+use crate::identity::Role;
+use crate::{Fault, Position};
+
+/// One node's side of a link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reported<T> {
+    /// What has stopped it, or what it is waiting out.
+    pub fault: Option<Fault>,
+    /// Whether that fault has stopped it.
+    pub failed: bool,
+    pub detail: T,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Gear {
+    #[default]
+    Stream,
+    Ranges,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Extraction {
+    pub gear: Gear,
+    /// The end of the source's log.
+    pub source_position: Option<Position>,
+    /// The end of the extraction queue.
+    pub extracted_position: Option<Position>,
+    /// The oldest position from which the extraction queue can serve a worker.
+    pub oldest_position: Option<Position>,
+    /// The source no longer has what lies before this.
+    pub slot_position: Option<Position>,
+    /// The log that the link's slot keeps on the source.
+    pub retained_bytes: Option<u64>,
+    pub queue_bytes: u64,
+    /// The age, by the source's clock, of the oldest transaction that is not yet applied.
+    pub lag_seconds: Option<f64>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub transactions: u64,
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+    pub truncates: u64,
+}
+
+impl Counts {
+    pub fn changes(&self) -> u64 {
+        self.inserts + self.updates + self.deletes + self.truncates
+    }
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.transactions += other.transactions;
+        self.inserts += other.inserts;
+        self.updates += other.updates;
+        self.deletes += other.deletes;
+        self.truncates += other.truncates;
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CopyProgress {
+    pub step: String,
+    pub tables: u64,
+    pub tables_done: u64,
+    /// The size of the tables on the source.
+    pub bytes: u64,
+    /// An estimate, until a table is done.
+    pub bytes_done: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LinkState {
+    #[default]
+    Starting,
+    Copying,
+    Importing,
+    Stopped,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Import {
+    pub state: LinkState,
+    pub applied: Option<Position>,
+    pub received: Option<Position>,
+    pub queue_bytes: u64,
+    pub counts: Counts,
+    pub changes_per_second: f64,
+    /// Batches that had to be replayed in order.
+    pub replays: u64,
+    pub copy: Option<CopyProgress>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub leader: Option<Label>,
+    pub nodes: Vec<NodeStatus>,
+    /// Those who have logged in.
+    pub people: Vec<NodeStatus>,
+    pub links: Vec<LinkStatus>,
+    pub groups: Vec<()>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: Label,
+    pub role: Role,
+    pub up: bool,
+    pub address: Option<String>,
+    pub voter: bool,
+    pub draining: bool,
+    pub links: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Decode,
+    Send,
+    Import,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub name: Label,
+    pub state: LinkState,
+    pub method: String,
+    pub agent: Option<Label>,
+    pub worker: Option<Label>,
+    pub slot: String,
+    pub gear: Option<Gear>,
+    pub source_position: Option<Position>,
+    pub extracted_position: Option<Position>,
+    /// The end of the import queue.
+    pub write_position: Option<Position>,
+    /// What the target shows.
+    pub read_position: Option<Position>,
+    pub lag_seconds: Option<f64>,
+    pub lag_bytes: Option<u64>,
+    /// The stage with the most log waiting before it.
+    pub slowest_stage: Option<Stage>,
+    pub retained_bytes: Option<u64>,
+    pub extraction_queue_bytes: Option<u64>,
+    pub import_queue_bytes: Option<u64>,
+    pub counts: Counts,
+    pub changes_per_second: f64,
+    pub replays: u64,
+    pub copy: Option<CopyProgress>,
+    pub error: Option<String>,
+    pub remedy: Option<String>,
+    pub notes: Vec<String>,
+}

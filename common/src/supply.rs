@@ -1,0 +1,118 @@
+//! What an agent supplies, and a worker is asked for.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::Position;
+use crate::change::{Name, SequenceValue};
+use crate::codec::Malformed;
+use crate::pg::catalog::Table;
+use crate::pg::types::Types;
+use crate::position::Durable;
+
+/// Each variant names the type of its answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// `Offer`. Changes nothing on the source.
+    Describe,
+    /// `Vec<SchemaObject>`. Changes nothing on the source.
+    Schema,
+    /// `Snapshot`, which lasts as long as the stream. Sets the source up first.
+    Snapshot,
+    /// Takes one `Part` after another. For each come packed pieces of COPY data, then an empty message.
+    Copy { snapshot: String },
+    /// `()`, then frames for good, while `Ack`s flow back.
+    Follow { after: Position, disk: String },
+    /// `Position`, which covers all that had committed, and which the stream will soon pass.
+    /// After that, only a fault that stops the agent.
+    Mark,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// Takes a `Position`, and answers once the first copy is done and the target shows it.
+    Await,
+}
+
+/// What a link would take from its source.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub instance: String,
+    pub major: u32,
+    pub tables: Vec<Table>,
+    pub types: Types,
+    pub sequences: Vec<Name>,
+}
+
+/// One entry of `pg_dump`'s output.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SchemaObject {
+    pub id: u32,
+    /// As `pg_dump` calls it: TABLE, FK CONSTRAINT and so on.
+    pub kind: String,
+    pub schema: String,
+    pub tag: String,
+    /// Its exact name, if it is a table, a view or a sequence.
+    pub relation: Option<Name>,
+    /// Whether it is a table or a sequence that the link fills.
+    pub linked: bool,
+    pub depends_on: Vec<u32>,
+    pub sql: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub name: String,
+    /// It shows exactly the transactions that this position covers.
+    pub position: Position,
+    pub offer: Offer,
+    /// The size of each of the offer's tables.
+    pub sizes: Vec<Size>,
+    /// As they stood just afterwards.
+    pub sequences: Vec<SequenceValue>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Size {
+    pub blocks: u32,
+    pub bytes: u64,
+    /// The planner's estimate, or 0.
+    pub rows: u64,
+}
+
+/// Some of a table's rows at a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub table: u32,
+    pub name: Name,
+    pub columns: Vec<String>,
+    pub binary: bool,
+    /// None means the whole table.
+    pub blocks: Option<Range<u32>>,
+}
+
+/// How far a worker has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ack {
+    /// In its own queue.
+    pub synced: Durable,
+    /// Visible on the target.
+    pub applied: Position,
+    /// On the target.
+    pub durable: Durable,
+}
+
+pub fn pack(piece: &[u8]) -> Bytes {
+    lz4_flex::block::compress_prepend_size(piece).into()
+}
+
+pub fn unpack(packed: &[u8]) -> Result<Vec<u8>, Malformed> {
+    const BROKEN: Malformed = Malformed("a piece of a copy does not decompress");
+    let (size, rest) = lz4_flex::block::uncompressed_size(packed).map_err(|_| BROKEN)?;
+    if size > rest.len().saturating_mul(255) {
+        return Err(BROKEN);
+    }
+    lz4_flex::block::decompress(rest, size).map_err(|_| BROKEN)
+}
