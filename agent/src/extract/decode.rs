@@ -1,0 +1,196 @@
+//! The one decoder: pgoutput's messages in, frames out. Both gears feed it.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use syncline_common::change::{Begin, Change, Form, Name, Record, Row, SentColumn, Shape, Value};
+use syncline_common::codec::{self, Fields, Malformed};
+use syncline_common::frame::Builder;
+use syncline_common::pg::Message;
+use syncline_common::pg::types::Types;
+use syncline_common::{Fault, Position, Side};
+
+/// From the Unix epoch to PostgreSQL's.
+pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
+
+/// What to ask pgoutput for. It has one switch for all columns, so one type that cannot travel in binary means text.
+pub struct Dialect {
+    pub link: String,
+    pub publication: String,
+    pub binary: bool,
+    pub types: Types,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Stumble {
+    /// A column's type was not known when the dialect was chosen.
+    NewType(u32),
+    Fault(Box<Fault>),
+}
+
+impl<T: Into<Fault>> From<T> for Stumble {
+    fn from(fault: T) -> Self {
+        Self::Fault(Box::new(fault.into()))
+    }
+}
+
+enum Relation {
+    Table(Arc<[u8]>),
+    Events,
+}
+
+pub struct Decoder {
+    pub builder: Builder,
+    dialect: Arc<Dialect>,
+    relations: HashMap<u32, Relation>,
+    /// Inside a transaction that the starting position already covers.
+    skipping: bool,
+}
+
+impl Decoder {
+    pub fn new(dialect: Arc<Dialect>, after: Position) -> Self {
+        Self { builder: Builder::new(after), dialect, relations: HashMap::default(), skipping: false }
+    }
+
+    /// Version 18 only warns of a missing publication, and then sends nothing.
+    pub fn notice(&self, notice: &Message<'_>) -> Result<(), Stumble> {
+        let fault = notice.fault(Side::Source);
+        if fault.sqlstate() == Some("55000") && fault.to_string().contains(&self.dialect.publication) {
+            return Err(Fault::PublicationLost(self.dialect.publication.clone()).into());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn feed(&mut self, message: &[u8]) -> Result<(), Stumble> {
+        let mut fields = Fields(message);
+        let record = match fields.u8()? {
+            b'B' => {
+                let commit = Position(fields.u64()?);
+                self.skipping = commit < self.builder.position();
+                Record::Begin(Begin { commit, unix_micros: (fields.u64()? as i64).saturating_add(EPOCH_MICROS) })
+            }
+            b'C' => {
+                fields.bytes(9)?;
+                Record::Commit { end: Position(fields.u64()?) }
+            }
+            b'R' => return self.relation(fields),
+            // Origins and type names are of no use here. Version 18 may abort a stream that it never started.
+            b'O' | b'Y' | b'A' => return Ok(()),
+            _ if self.skipping => return Ok(()),
+            tag @ (b'I' | b'U' | b'D') => {
+                let (table, change) = (fields.u32()?, change(tag, &mut fields)?);
+                match (self.relations.get(&table).ok_or(UNDESCRIBED)?, change) {
+                    (Relation::Table(shape), change) => Record::Change { shape: self.builder.place(shape), change },
+                    (Relation::Events, Change::Insert { new }) => return self.event(new),
+                    (Relation::Events, _) => return Ok(()),
+                }
+            }
+            b'T' => {
+                let (count, _options, mut shapes) = (fields.u32()?, fields.u8()?, Vec::new());
+                for _ in 0..count {
+                    if let Relation::Table(shape) = self.relations.get(&fields.u32()?).ok_or(UNDESCRIBED)? {
+                        shapes.push(self.builder.place(shape));
+                    }
+                }
+                Record::Truncate { shapes }
+            }
+            _ => return Err(Malformed("pgoutput sent a message of no known kind").into()),
+        };
+        if self.skipping { Ok(()) } else { Ok(self.builder.push(&record)?) }
+    }
+
+    fn event(&mut self, row: Row<'_>) -> Result<(), Stumble> {
+        let mut values = Vec::new();
+        row.split(3, &mut values)?;
+        if values[1] != Value::Bytes(self.dialect.link.as_bytes()) {
+            return Ok(());
+        }
+        let event = serde_json::from_slice(values[2].bytes().unwrap_or_default());
+        Ok(self.builder.push(&Record::Event(event.map_err(|_| Malformed("a row in syncline.events is no event"))?))?)
+    }
+
+    fn relation(&mut self, mut fields: Fields<'_>) -> Result<(), Stumble> {
+        let (table, name) = (fields.u32()?, Name::new(fields.text()?, fields.text()?));
+        if name == Name::new("syncline", "events") {
+            self.relations.insert(table, Relation::Events);
+            return Ok(());
+        }
+        let mut shape = Shape { table, name, full_identity: fields.u8()? == b'f', columns: Vec::new() };
+        for _ in 0..fields.u16()? {
+            let (identifies, name) = (fields.u8()? & 1 == 1, fields.text()?.into());
+            let (type_id, modifier) = (fields.u32()?, fields.u32()? as i32);
+            let form = match self.dialect.binary {
+                true => Form::Binary(self.dialect.types.binary_as(type_id).ok_or(Stumble::NewType(type_id))?),
+                false => Form::Text,
+            };
+            shape.columns.push(SentColumn { name, identifies, form, type_id, modifier });
+        }
+        self.relations.insert(table, Relation::Table(codec::encode(&shape).into()));
+        Ok(())
+    }
+}
+
+const UNDESCRIBED: Malformed = Malformed("pgoutput sent a change to a table that it had not described");
+
+/// Rows keep pgoutput's own form. Only an old row is walked, to find where the new one starts.
+#[inline]
+fn change<'a>(tag: u8, fields: &mut Fields<'a>) -> Result<Change<'a>, Malformed> {
+    let (which, count) = (fields.u8()?, fields.u16()?);
+    let rest = Row(fields.0);
+    Ok(match (tag, which) {
+        (b'I', b'N') => Change::Insert { new: rest },
+        (b'U', b'N') => Change::Update { old: None, new: rest },
+        (b'D', b'K' | b'O') => Change::Delete { old: rest },
+        (b'U', b'K' | b'O') => {
+            (0..count).try_for_each(|_| Value::read(fields).map(drop))?;
+            let old = Row(&rest.0[..rest.0.len() - fields.0.len()]);
+            fields.bytes(3)?;
+            Change::Update { old: Some(old), new: Row(fields.0) }
+        }
+        _ => return Err(Malformed("pgoutput sent a row of no known kind")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RELATION: &[u8] = b"R\0\0\0\x07public\0t\0d\0\x01\x01id\0\0\0\0\x17\xff\xff\xff\xff";
+    const MOVE: &[u8] = b"U\0\0\0\x07K\0\x01t\0\0\0\x011N\0\x01t\0\0\0\x012";
+
+    fn decoder(binary: bool) -> Decoder {
+        let dialect = Dialect { link: "l".into(), publication: "p".into(), binary, types: Types::default() };
+        Decoder::new(Arc::new(dialect), Position(100))
+    }
+
+    fn transaction(commit: u64) -> [Vec<u8>; 4] {
+        let begin = [b"B", &commit.to_be_bytes()[..], &[0; 12]].concat();
+        let end = [b"C\0", &commit.to_be_bytes()[..], &(commit + 8).to_be_bytes(), &[0; 8]].concat();
+        [begin, RELATION.into(), MOVE.into(), end]
+    }
+
+    #[test]
+    fn a_transaction_that_the_position_covers_is_dropped() {
+        let mut decoder = decoder(false);
+        [99, 100, 100].into_iter().flat_map(transaction).for_each(|message| decoder.feed(&message).unwrap());
+        decoder.builder.flush();
+        let body = decoder.builder.take()[0].open().unwrap();
+        let mut records = body.contents().unwrap().1;
+        let change = Change::Update { old: Some(Row(b"t\0\0\0\x011")), new: Row(b"t\0\0\0\x012") };
+        let begin = Begin { commit: Position(100), unix_micros: EPOCH_MICROS };
+        let expected =
+            [Record::Begin(begin), Record::Change { shape: 0, change }, Record::Commit { end: Position(108) }];
+        assert_eq!(std::iter::from_fn(|| records.read().unwrap()).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn an_unknown_type_is_never_taken_in_binary() {
+        assert_eq!(decoder(true).feed(RELATION), Err(Stumble::NewType(23)));
+    }
+
+    #[test]
+    fn a_description_that_is_cut_short_is_refused() {
+        assert!((0..RELATION.len()).all(|length| decoder(false).feed(&RELATION[..length]).is_err()));
+    }
+}

@@ -1,0 +1,115 @@
+//! When to stream and when to read ranges, and how long a range should be. No I/O.
+//!
+//! The stream costs a system call per message, so it is slow but prompt. A range is read at more than twice the
+//! rate, but first rereads the log from the slot's restart point, and the server builds all of it before it sends any.
+
+use std::ops::Range;
+
+use syncline_common::Position;
+
+const MIB: u64 = 1 << 20;
+/// Log pages. A range that ends on one, or at the flushed position, ends where the server stops reading.
+const PAGE_BYTES: u64 = 8192;
+/// Less than this is left to the stream.
+const WORTH_BYTES: u64 = 4 * MIB;
+/// Ranges start small, so that import starts early, and grow from there.
+const FIRST_BYTES: u64 = 4 * MIB;
+const USUAL_BYTES: u64 = 48 * MIB;
+/// Past this, an old open transaction pins the restart point, and the stream is the cheaper way.
+const MAX_REREAD_BYTES: u64 = 512 * MIB;
+/// Ranges with next to nothing in them are inside one huge transaction, or in other databases' log.
+const MAX_BARREN_BYTES: u64 = 32 * MIB;
+
+/// Whether ranges pay for a backlog, given how much log lies between the restart point and its start.
+pub fn ranges_pay(behind_bytes: u64, reread_bytes: u64) -> bool {
+    behind_bytes >= WORTH_BYTES && reread_bytes / 4 <= behind_bytes
+}
+
+/// Whether a stream should give way to ranges. It must have shown that the backlog holds many messages.
+pub fn stream_is_outrun(behind_bytes: u64, reread_bytes: u64, streamed_bytes: u64, setbacks: u32) -> bool {
+    streamed_bytes >= (8 * MIB) << setbacks.min(10)
+        && behind_bytes >= 8 * WORTH_BYTES
+        && reread_bytes / 2 <= behind_bytes
+}
+
+/// What a lane found.
+#[derive(Clone, Copy, Debug)]
+pub struct Yield {
+    pub log_bytes: u64,
+    pub message_bytes: u64,
+    /// What a range that started at this one's end would reread.
+    pub reread_bytes: u64,
+}
+
+pub struct Planner {
+    next: Position,
+    size_bytes: u64,
+    barren_bytes: u64,
+    /// Why the rest is better streamed.
+    pub setback: Option<&'static str>,
+}
+
+impl Planner {
+    pub fn new(start: Position) -> Self {
+        Self { next: start, size_bytes: FIRST_BYTES, barren_bytes: 0, setback: None }
+    }
+
+    pub fn position(&self) -> Position {
+        self.next
+    }
+
+    /// The next range. It never ends past `flushed`, which must have been read from the server beforehand.
+    pub fn range(&mut self, flushed: Position) -> Option<Range<Position>> {
+        if self.setback.is_some() || self.next >= flushed {
+            return None;
+        }
+        let end = Position((self.next.0 + self.size_bytes) / PAGE_BYTES * PAGE_BYTES);
+        // A short remainder is not worth a reread of its own.
+        let end = if flushed.bytes_since(end) < self.size_bytes / 4 { flushed } else { end };
+        self.size_bytes = self.size_bytes.max(USUAL_BYTES.min(self.size_bytes * 2));
+        Some(std::mem::replace(&mut self.next, end)..end)
+    }
+
+    pub fn observe(&mut self, found: Yield) {
+        self.size_bytes = self.size_bytes.min(USUAL_BYTES).max(2 * found.reread_bytes);
+        let barren = found.message_bytes < found.log_bytes / 200;
+        self.barren_bytes = if barren { self.barren_bytes + found.log_bytes } else { 0 };
+        if found.reread_bytes > MAX_REREAD_BYTES {
+            self.setback = Some("an old open transaction makes each range reread too much of the log");
+        } else if self.barren_bytes >= MAX_BARREN_BYTES {
+            self.setback = Some("this stretch of the log holds few commits");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_join_up_grow_and_end_at_the_flushed_position() {
+        let (start, flushed) = (Position(12_345), Position(300 * MIB + 77));
+        let mut planner = Planner::new(start);
+        let ranges: Vec<_> = std::iter::from_fn(|| planner.range(flushed)).collect();
+        assert_eq!((ranges[0].start, ranges.last().unwrap().end), (start, flushed));
+        assert!(ranges.windows(2).all(|pair| pair[0].end == pair[1].start && pair[0].end.0 % PAGE_BYTES == 0));
+        assert!(ranges[0].end.bytes_since(start) <= FIRST_BYTES && ranges.len() < 20);
+    }
+
+    #[test]
+    fn a_range_outweighs_its_reread_until_streaming_is_better() {
+        let mut planner = Planner::new(Position(0));
+        planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 100 * MIB });
+        assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(200 * MIB)));
+        planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 600 * MIB });
+        assert_eq!(planner.range(Position(1 << 40)), None);
+    }
+
+    #[test]
+    fn one_huge_transaction_is_left_to_the_stream() {
+        let mut planner = Planner::new(Position(0));
+        planner.observe(Yield { log_bytes: 40 * MIB, message_bytes: 0, reread_bytes: 40 * MIB });
+        assert_eq!(planner.range(Position(1 << 40)), None);
+        assert!(!stream_is_outrun(1 << 40, 0, 0, 1));
+    }
+}

@@ -1,0 +1,204 @@
+//! The range gear: lanes decode stretches of the log by SQL, side by side, and their frames are joined in order.
+//!
+//! Each lane reads from a temporary copy of the slot, so the link's own slot is never consumed. A range yields the
+//! transactions whose commit records start in it. Whatever goes wrong here, the stream can go on from the queue's end.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use syncline_common::codec::{Fields, Malformed};
+use syncline_common::frame::Frame;
+use syncline_common::pg::{Sql, Wire};
+use syncline_common::task::on_own_thread;
+use syncline_common::{Fault, Position, Result, cores};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::Extraction;
+use super::decode::{Decoder, Dialect, Stumble};
+use super::gears::{self, Planner, Yield};
+use crate::Shared;
+use crate::source::slot;
+
+/// Slots that are left for others.
+const SPARE_SLOTS: i64 = 2;
+const MAX_LANES: usize = 8;
+/// Frames that a lane may be ahead of the queue.
+const FRAMES_AHEAD: usize = 16;
+/// How long the stream waits for import to catch up. Until then it would have to reread all that ranges have read.
+const IMPORT_PATIENCE: Duration = Duration::from_secs(5);
+const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+
+enum Output {
+    Frame(Frame),
+    Done(Yield),
+    Failed(Stumble),
+}
+
+struct Lane {
+    ranges: mpsc::UnboundedSender<Range<Position>>,
+    output: mpsc::Receiver<Output>,
+    _thread: AbortOnDropHandle<Result<()>>,
+}
+
+/// Reads ranges until the link is caught up. Returns why it gave up, if it did so sooner.
+pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64) -> Result<Option<String>, Stumble> {
+    let count = lanes_wanted().min((free_slots - SPARE_SLOTS).max(0) as usize);
+    if count == 0 {
+        return Ok(Some("no replication slot is spare for faster decoding: raise max_replication_slots".into()));
+    }
+    let (mut idle, mut busy) = ((0..count).map(|_| Lane::start(extraction)).collect::<Vec<_>>(), VecDeque::new());
+    let (mut planner, mut horizon) = (Planner::new(start), Horizon { extraction, flushed: start, idle_since: None });
+    loop {
+        while !idle.is_empty() && planner.setback.is_none() {
+            horizon.extend(planner.position()).await?;
+            let Some(range) = planner.range(horizon.flushed) else { break };
+            let lane = idle.pop().expect("a lane is idle");
+            let _ = lane.ranges.send(range);
+            busy.push_back(lane);
+        }
+        let Some(mut lane) = busy.pop_front() else {
+            if planner.setback.is_some() || horizon.settled(planner.position()).await {
+                return Ok(planner.setback.map(String::from));
+            }
+            continue;
+        };
+        loop {
+            match lane.output.recv().await {
+                Some(Output::Frame(frame)) => {
+                    extraction.queue.room().await;
+                    extraction.queue.append(&frame)?;
+                }
+                Some(Output::Done(found)) => break planner.observe(found),
+                Some(Output::Failed(Stumble::Fault(fault))) if !matches!(*fault, Fault::PublicationLost(_)) => {
+                    return Ok(Some(format!("a range could not be read: {fault}")));
+                }
+                Some(Output::Failed(stumble)) => return Err(stumble),
+                None => return Ok(Some("a lane could not be started".into())),
+            }
+        }
+        idle.push(lane);
+    }
+}
+
+fn lanes_wanted() -> usize {
+    std::env::var("LANES").map_or((cores() / 2).clamp(1, MAX_LANES), |v| v.parse().unwrap())
+}
+
+/// How far ranges may go.
+struct Horizon<'a> {
+    extraction: &'a Extraction,
+    flushed: Position,
+    idle_since: Option<Instant>,
+}
+
+impl Horizon<'_> {
+    /// Moves on to the end of the source's log, unless ranges have reached the horizon and the rest is too little.
+    async fn extend(&mut self, position: Position) -> Result<()> {
+        let shared = &self.extraction.shared;
+        let flushed = "SELECT to_json(pg_current_wal_flush_lsn())::text";
+        let flushed: Position = shared.watcher().await.client().json(flushed, &[]).await?;
+        let awaited = *shared.marked.borrow() >= position;
+        if position < self.flushed || awaited || gears::ranges_pay(flushed.bytes_since(position), 0) {
+            self.flushed = flushed;
+        }
+        Ok(())
+    }
+
+    /// With no range to read, waits a moment. Returns whether it is time to stream.
+    async fn settled(&mut self, position: Position) -> bool {
+        let mut acks = self.extraction.shared.ack.subscribe();
+        let imported = acks.wait_for(|(ack, _)| ack.durable.position() >= position);
+        let imported = tokio::time::timeout(Duration::from_millis(50), imported).await.is_ok();
+        imported || self.idle_since.get_or_insert_with(Instant::now).elapsed() >= IMPORT_PATIENCE
+    }
+}
+
+impl Lane {
+    fn start(extraction: &Extraction) -> Self {
+        let ((ranges, orders), (results, output)) = (mpsc::unbounded_channel(), mpsc::channel(FRAMES_AHEAD));
+        let (shared, dialect) = (extraction.shared.clone(), extraction.dialect.clone());
+        let thread = on_own_thread("lane", move || async move {
+            if let Err(stumble) = work(&shared, dialect, orders, &results).await {
+                let _ = results.send(Output::Failed(stumble)).await;
+            }
+            Ok(())
+        });
+        Self { ranges, output, _thread: AbortOnDropHandle::new(tokio::spawn(thread.in_current_span())) }
+    }
+}
+
+async fn work(
+    shared: &Shared,
+    dialect: Arc<Dialect>,
+    mut ranges: mpsc::UnboundedReceiver<Range<Position>>,
+    results: &mpsc::Sender<Output>,
+) -> Result<(), Stumble> {
+    let mut wire = shared.context.server()?.wire().await?;
+    shared.context.lease().join(&mut wire).await?;
+    let (name, binary) = (&dialect.publication, dialect.binary);
+    let copy = format!(
+        "SET work_mem = '64MB';
+         SELECT slot_name::text FROM pg_copy_logical_replication_slot('{name}', ('{name}_' || pg_backend_pid())::name, true)"
+    );
+    let slot = wire.value(&copy, &[]).await?.unwrap_or_default();
+    let mut reached = None;
+    while let Some(range) = ranges.recv().await {
+        if reached != Some(range.start) {
+            slot::advance(&mut wire, &slot, range.start).await?;
+        }
+        let began = Instant::now();
+        let options = format!("'proto_version', '1', 'publication_names', '{name}', 'binary', '{binary}'");
+        let changes = format!("pg_logical_slot_get_binary_changes('{slot}', '{}', NULL, {options})", range.end);
+        wire.start(&format!("COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")).await?;
+        let message_bytes = read(&mut wire, Decoder::new(dialect.clone(), range.start), range.end, results).await?;
+        let read = began.elapsed();
+        let reread_bytes = range.end.bytes_since(slot::advance(&mut wire, &slot, range.end).await?);
+        let found = Yield { log_bytes: range.end.bytes_since(range.start), message_bytes, reread_bytes };
+        tracing::debug!(?range, ?found, ?read, all = ?began.elapsed(), "read a range");
+        let _ = results.send(Output::Done(found)).await;
+        reached = Some(range.end);
+    }
+    Ok(())
+}
+
+/// Decodes one range's COPY, and returns its size.
+async fn read(
+    wire: &mut Wire,
+    mut decoder: Decoder,
+    end: Position,
+    results: &mpsc::Sender<Output>,
+) -> Result<u64, Stumble> {
+    let (mut bytes, mut first, mut ended) = (0, true, false);
+    while !ended {
+        bytes += wire.fill().await? as u64;
+        while let Some(message) = wire.take()? {
+            match message.tag {
+                b'd' => {
+                    let mut row = Fields(message.body);
+                    if std::mem::take(&mut first) && row.bytes(COPY_HEADER.len())? != COPY_HEADER {
+                        return Err(Malformed("a range does not start as binary COPY does").into());
+                    }
+                    if row.u16()? == 1 {
+                        decoder.feed(row.counted()?)?;
+                    }
+                }
+                b'N' => decoder.notice(&message)?,
+                b'Z' => {
+                    decoder.builder.advance(end);
+                    decoder.builder.flush_progress();
+                    ended = true;
+                }
+                _ => {}
+            }
+        }
+        for frame in decoder.builder.take() {
+            let _ = results.send(Output::Frame(frame)).await;
+        }
+    }
+    Ok(bytes)
+}

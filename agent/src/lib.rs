@@ -1,0 +1,204 @@
+//! The agent: it reads a source's log into the extraction queue, and serves that and snapshots to a worker.
+
+mod extract;
+mod send;
+mod source;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use syncline_common::host::{Context, Service};
+use syncline_common::queue::Queue;
+use syncline_common::report::{Extraction, Gear};
+use syncline_common::supply::{Ack, ToAgent};
+use syncline_common::task::on_own_thread;
+use syncline_common::transport::Stream;
+use syncline_common::{Fault, Position, Result, Side, lock};
+use tokio::sync::{Notify, watch};
+
+pub use self::source::check::{Findings, check};
+pub use self::source::dump::programs_for;
+use self::source::slot::{self, Reading};
+use self::source::watcher::Watcher;
+use self::source::{dump, setup, snapshot};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The source's side of one link.
+pub struct Agent(Arc<Shared>);
+
+/// What the parts of an agent know of each other.
+struct Shared {
+    context: Arc<Context>,
+    queue: OnceLock<Arc<Queue>>,
+    /// There is one while this agent holds the link's lease.
+    watcher: watch::Sender<Option<Arc<Watcher>>>,
+    /// Whether the slot has been found sound, and the queue follows on from it.
+    extracting: watch::Sender<bool>,
+    slot_made: Notify,
+    reading: Mutex<Option<Reading>>,
+    /// The worker's last word, and whether its queue is on another disk.
+    ack: watch::Sender<(Ack, bool)>,
+    /// The furthest position that somebody waits for.
+    marked: watch::Sender<Position>,
+    gear: Mutex<Gear>,
+    /// Types that the stream has shown, which the catalog may no longer.
+    types_met: Mutex<BTreeSet<u32>>,
+    notes: Mutex<BTreeMap<&'static str, Vec<String>>>,
+}
+
+impl Shared {
+    /// Replaces what `status` says on a topic, and logs what is new.
+    fn note(&self, topic: &'static str, notes: Vec<String>) {
+        let mut all = lock(&self.notes);
+        let known = all.entry(topic).or_default();
+        notes.iter().filter(|note| !known.contains(note)).for_each(|note| tracing::info!("{note}"));
+        *known = notes;
+    }
+
+    /// Waits until this agent holds the lease. May be cancelled.
+    async fn watcher(&self) -> Arc<Watcher> {
+        let mut changes = self.watcher.subscribe();
+        let found = changes.wait_for(Option::is_some).await.ok().and_then(|watcher| watcher.clone());
+        found.expect("the sender lives as long as the agent")
+    }
+
+    /// Waits until extraction has begun. May be cancelled.
+    async fn queue(&self) -> Arc<Queue> {
+        let _ = self.extracting.subscribe().wait_for(|extracting| *extracting).await;
+        self.queue.get().expect("extraction needs the queue").clone()
+    }
+
+    /// One connection to the source, from taking the lease until something fails.
+    async fn session(self: &Arc<Self>, queue: &Arc<Queue>) -> Result<Infallible> {
+        let mut client = self.context.server()?.client().await?;
+        if !self.context.lease().take(&mut client).await? && self.context.assignment().established {
+            return Err(Fault::OtherDatabase(Side::Source));
+        }
+        let watcher = Arc::new(Watcher::new(self.context.clone(), client.clone()));
+        self.watcher.send_replace(Some(watcher.clone()));
+        let extract = async {
+            while !slot::resume(self, &mut client, queue).await? {
+                self.context.recovered("extraction");
+                let _ = tokio::time::timeout(POLL_INTERVAL, self.slot_made.notified()).await;
+            }
+            self.extracting.send_replace(true);
+            let (shared, queue) = (self.clone(), queue.clone());
+            on_own_thread("extract", move || extract::run(shared, queue)).await
+        };
+        let outcome = tokio::select! {
+            outcome = extract => outcome,
+            outcome = self.poll(&watcher) => outcome,
+        };
+        self.watcher.send_replace(None);
+        outcome
+    }
+
+    async fn poll(&self, watcher: &Watcher) -> Result<Infallible> {
+        loop {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            let reading = Reading::take(&mut watcher.client(), &self.context.assignment()).await?;
+            self.note("waiting", reading.awaited.clone());
+            *lock(&self.reading) = Some(reading);
+            if *self.extracting.borrow() {
+                match watcher.look(self).await {
+                    // Somebody's lock is no reason to stop reading the log.
+                    Err(fault @ Fault::Database { .. }) => self.note("poll", vec![fault.to_string()]),
+                    outcome => outcome.map(|()| self.note("poll", Vec::new()))?,
+                }
+            }
+        }
+    }
+
+    fn lag_seconds(&self, reading: &Reading, queue: &Arc<Queue>) -> Option<f64> {
+        let applied = self.ack.borrow().0.applied;
+        let (start, _) = queue.extent().span?;
+        let from = if applied == Position::default() { reading.slot.as_ref()?.confirmed? } else { applied };
+        let waiting = queue.first_commit_after(from.max(start));
+        Some(waiting.map_or(0.0, |committed| (reading.clock_unix_micros() - committed).max(0) as f64 / 1e6))
+    }
+}
+
+impl Service for Agent {
+    const SIDE: Side = Side::Source;
+    type Request = ToAgent;
+    type Report = Extraction;
+
+    fn new(context: Arc<Context>) -> Self {
+        let (queue, watcher, extracting, slot_made, reading, ack, marked, gear, types_met, notes) = Default::default();
+        Self(Arc::new(Shared {
+            context,
+            queue,
+            watcher,
+            extracting,
+            slot_made,
+            reading,
+            ack,
+            marked,
+            gear,
+            types_met,
+            notes,
+        }))
+    }
+
+    async fn work(&self) -> Fault {
+        let shared = &self.0;
+        let queue = match shared.context.persist("opening the queue", || shared.context.open_queue()).await {
+            Ok(queue) => shared.queue.get_or_init(|| queue),
+            Err(fault) => return fault,
+        };
+        tokio::select! {
+            fault = queue.clone().keep() => fault,
+            fault = shared.context.keep_on("extraction", || shared.session(queue)) => fault,
+        }
+    }
+
+    fn is_leaders(request: &ToAgent) -> bool {
+        matches!(request, ToAgent::Mark)
+    }
+
+    async fn answer(&self, request: ToAgent, stream: &mut Stream) -> Result<()> {
+        let (shared, context) = (&*self.0, &*self.0.context);
+        match request {
+            ToAgent::Describe => {
+                let (mut client, link) = (shared.watcher().await.client(), context.assignment());
+                let findings = check(&mut client, &link.definition, &link.id).await?;
+                stream.outgoing.send(&findings.into_offer()?).await
+            }
+            ToAgent::Schema => {
+                stream.outgoing.send(&dump::schema(&mut shared.watcher().await.client(), context).await?).await
+            }
+            ToAgent::Snapshot => snapshot::export(shared, stream).await,
+            ToAgent::Copy { snapshot } => snapshot::copy(context, &snapshot, stream).await,
+            ToAgent::Follow { after, disk } => send::follow(shared, after, &disk, stream).await,
+            ToAgent::Mark => {
+                shared.queue().await;
+                let position = shared.watcher().await.mark(shared).await?;
+                stream.outgoing.send(&position).await?;
+                std::future::pending().await
+            }
+        }
+    }
+
+    fn report(&self) -> Extraction {
+        let (shared, queue, reading) = (&self.0, self.0.queue.get(), lock(&self.0.reading).clone());
+        let extracted_position = queue.and_then(|queue| queue.extent().through());
+        Extraction {
+            gear: *lock(&shared.gear),
+            source_position: reading.as_ref().map(|reading| reading.flushed).max(extracted_position),
+            extracted_position,
+            oldest_position: queue.and_then(|queue| queue.extent().span).map(|(start, _)| start),
+            slot_position: reading.as_ref().and_then(|reading| reading.slot.as_ref()?.confirmed),
+            retained_bytes: reading.as_ref().and_then(Reading::retained_bytes),
+            queue_bytes: queue.map_or(0, |queue| queue.extent().bytes),
+            lag_seconds: reading.zip(queue).and_then(|(reading, queue)| shared.lag_seconds(&reading, queue)),
+            notes: lock(&shared.notes).values().flatten().cloned().collect(),
+        }
+    }
+
+    async fn undo(context: &Context) -> Result<()> {
+        setup::undo(context).await
+    }
+}

@@ -1,0 +1,39 @@
+CREATE TABLE syncline.source_links (
+  link text PRIMARY KEY,
+  format int NOT NULL,
+  epoch bigint NOT NULL
+);
+
+-- Each linked table as the agent last described it to the worker.
+CREATE TABLE syncline.source_tables (
+  link text REFERENCES syncline.source_links ON DELETE CASCADE,
+  id oid,
+  known json NOT NULL,
+  PRIMARY KEY (link, id)
+);
+
+-- The replica identity that each table had before it was given FULL.
+CREATE TABLE syncline.identities (
+  id oid PRIMARY KEY,
+  identity "char" NOT NULL,
+  index name
+);
+
+-- A row is deleted by the transaction that inserts it. It only needs to pass through the log.
+CREATE TABLE syncline.events (
+  id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+  link text NOT NULL,
+  event text NOT NULL
+);
+
+CREATE FUNCTION syncline.give_full_identity(table_id oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  INSERT INTO syncline.identities
+  SELECT c.oid, c.relreplident, (
+    SELECT i.relname FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident)
+  FROM pg_class c WHERE c.oid = table_id
+  ON CONFLICT (id) DO UPDATE SET identity = excluded.identity, index = excluded.index;
+  EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', table_id::regclass);
+END $$;
+REVOKE ALL ON FUNCTION syncline.give_full_identity FROM PUBLIC;

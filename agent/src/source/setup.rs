@@ -1,0 +1,95 @@
+//! What a link makes on its source, and how it is undone.
+//!
+//! The order keeps the source's applications working at every step: a table has a usable replica identity before
+//! it is published, and has left the publication before it gets its old identity back.
+
+use syncline_common::host::Context;
+use syncline_common::pg::{Client, Sql, catalog, quote};
+use syncline_common::{Fault, Result};
+
+use super::inventory::{IDENTIFIED, Inventory, Relation};
+use super::slot;
+
+/// A request for a strong lock makes the application's statements queue behind it, so it waits only briefly.
+pub const BRIEF_LOCKS: &str = "SET LOCAL lock_timeout = '300ms';";
+/// Tables per transaction, well within the server's table of locks.
+const TABLES_AT_ONCE: usize = 200;
+const REMOVAL: &str = "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.give_full_identity;
+    DROP TABLE syncline.events, syncline.identities, syncline.source_tables, syncline.source_links";
+
+/// Creates the link's row and its publication, unless they exist. `client` must be a session of its own.
+pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
+    let (facts, publication) = (catalog::facts(client).await?, slot::name(&context.assignment()));
+    if client
+        .value("SELECT pubname::text FROM pg_publication WHERE pubname = $1::name", &[&publication])
+        .await?
+        .is_some()
+    {
+        return Ok(());
+    } else if context.assignment().established {
+        return Err(Fault::PublicationLost(publication));
+    }
+    client.run("BEGIN").await?;
+    context.lease().enrol(client, include_str!("schema.sql")).await?;
+    // The guard runs as its owner and uses the schema's tables, so no lesser role may own those.
+    let owner =
+        "SELECT rolsuper::text FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'syncline'";
+    if facts.superuser && client.json(owner, &[]).await? {
+        client.run(&include_str!("guard.sql").replace("{identified}", IDENTIFIED)).await?;
+    }
+    let options = if facts.major >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
+    client.run(&format!("CREATE PUBLICATION {publication} FOR TABLE syncline.events {options}; COMMIT")).await
+}
+
+pub async fn give_full_identity(client: &mut Client, table: &Relation) -> Result<()> {
+    let outcome = client.run(&format!("{BRIEF_LOCKS} SELECT syncline.give_full_identity({})", table.id)).await;
+    outcome.map_err(|fault| while_altering(fault, table))?;
+    tracing::info!(table = %table.name, "set REPLICA IDENTITY FULL, since the table has no usable key");
+    Ok(())
+}
+
+fn while_altering(fault: Fault, table: &Relation) -> Fault {
+    match fault {
+        Fault::Database { side, code, message } => Fault::Database {
+            side,
+            code,
+            message: format!("{message}, while setting the replica identity of {}", table.name),
+        },
+        other => other,
+    }
+}
+
+/// Adds the linked tables that the publication lacks.
+pub async fn publish(client: &mut Client, inventory: &Inventory, publication: &str) -> Result<()> {
+    for table in inventory.tables().filter(|table| !table.identified).collect::<Vec<_>>() {
+        give_full_identity(client, table).await?;
+    }
+    let missing: Vec<_> = inventory.tables().filter(|table| !table.published).map(|table| table.name.sql()).collect();
+    for names in missing.chunks(TABLES_AT_ONCE) {
+        // This lock does not hold up writers, and outlasting `deadlock_timeout` makes autovacuum give way.
+        let add = format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {}", names.join(", ONLY "));
+        client.run(&format!("SET LOCAL lock_timeout = '3s'; {add}")).await?;
+    }
+    Ok(())
+}
+
+/// Leaves the source as the link found it. Does no harm if it is interrupted and run again.
+pub async fn undo(context: &Context) -> Result<()> {
+    let (mut client, lease, name) =
+        (context.server()?.client().await?, context.lease(), slot::name(&context.assignment()));
+    let enrolled = lease.take(&mut client).await?;
+    let drop_slot =
+        "SELECT pg_drop_replication_slot(slot_name)::text FROM pg_replication_slots WHERE slot_name = $1::name";
+    client.value(drop_slot, &[&name]).await?;
+    if !enrolled {
+        return Ok(());
+    }
+    client.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
+    client.run(&format!("DELETE FROM syncline.source_tables WHERE link = {}", quote::literal(&lease.link))).await?;
+    for statements in client.json::<Vec<String>>(include_str!("restorable.sql"), &[]).await? {
+        client.run(&format!("{BRIEF_LOCKS} {statements}")).await?;
+    }
+    client.run("BEGIN").await?;
+    lease.withdraw(&mut client, REMOVAL).await?;
+    client.run("COMMIT").await
+}

@@ -1,0 +1,187 @@
+//! What the log does not carry by itself. The watcher polls the catalog and the sequences, and writes what has
+//! changed to the event table, from where it reaches the worker in order with the rows.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use syncline_common::change::{Event, Name, SequenceValue};
+use syncline_common::host::Context;
+use syncline_common::pg::catalog::{self, Table};
+use syncline_common::pg::{Client, Sql, quote, to_json};
+use syncline_common::{Fault, Position, Result};
+
+use super::inventory::Inventory;
+use super::{setup, slot};
+use crate::Shared;
+
+/// Sequences per statement, well within the server's table of locks.
+const SEQUENCES_AT_ONCE: usize = 200;
+
+/// What the worker has been told of a table.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Known {
+    table: Table,
+    published: bool,
+}
+
+#[derive(Default)]
+struct Seen {
+    fingerprint: Option<String>,
+    sequences: Vec<Name>,
+    sent: HashMap<Name, SequenceValue>,
+}
+
+pub struct Watcher {
+    context: Arc<Context>,
+    client: Client,
+    seen: tokio::sync::Mutex<Seen>,
+}
+
+impl Watcher {
+    pub fn new(context: Arc<Context>, client: Client) -> Self {
+        Self { context, client, seen: Default::default() }
+    }
+
+    /// The session that holds the lease. It is shared, so it takes no explicit transaction.
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// Sends what has changed in the catalog, and the sequences that have moved. May be cancelled.
+    pub async fn look(&self, shared: &Shared) -> Result<()> {
+        let (mut seen, mut client) = (self.seen.lock().await, self.client());
+        let fingerprint = client.value(include_str!("fingerprint.sql"), &[]).await?;
+        if fingerprint != seen.fingerprint {
+            let assignment = self.context.assignment();
+            let inventory = Inventory::take(&mut client, &assignment.definition, &slot::name(&assignment)).await?;
+            shared.note("left out", inventory.left_out());
+            self.compare(&inventory).await?;
+            (seen.fingerprint, seen.sequences) = (fingerprint, inventory.sequences());
+        }
+        let mut moved = sequence_values(&mut client, &seen.sequences).await?;
+        moved.retain(|value| seen.sent.get(&value.name) != Some(value));
+        if !moved.is_empty() {
+            client.run(&self.raise([Event::Sequences(moved.clone())])).await?;
+            seen.sent.extend(moved.into_iter().map(|value| (value.name.clone(), value)));
+        }
+        Ok(())
+    }
+
+    /// Returns a position that covers all that has committed, sequences and schema changes included.
+    pub async fn mark(&self, shared: &Shared) -> Result<Position> {
+        self.look(shared).await?;
+        self.nudge(shared).await
+    }
+
+    /// Commits a marker. That flushes the log, and makes the stream pass the returned position at once.
+    pub async fn nudge(&self, shared: &Shared) -> Result<Position> {
+        let mut client = self.client();
+        let position: Position = client.json("SELECT to_json(pg_current_wal_insert_lsn())::text", &[]).await?;
+        client.run(&self.raise([Event::Marker])).await?;
+        shared.marked.send_modify(|marked| *marked = position.max(*marked));
+        Ok(position)
+    }
+
+    /// Statements that send events. They wait for the local disk, and for no standby.
+    fn raise(&self, events: impl IntoIterator<Item = Event>) -> String {
+        let link = quote::literal(&self.context.assignment().id);
+        let insert = |event: Event| {
+            format!("INSERT INTO syncline.events (link, event) VALUES ({link}, {});", quote::literal(&to_json(&event)))
+        };
+        let inserts: String = events.into_iter().map(insert).collect();
+        format!("SET LOCAL synchronous_commit = local; {inserts} DELETE FROM syncline.events;")
+    }
+
+    async fn known(&self) -> Result<BTreeMap<u32, Known>> {
+        let sql = "SELECT coalesce(json_object_agg(id, known), '{}')::text FROM syncline.source_tables WHERE link = $1";
+        self.client().json(sql, &[&self.context.assignment().id]).await
+    }
+
+    fn store(&self, id: u32, known: Option<&Known>) -> String {
+        let link = quote::literal(&self.context.assignment().id);
+        let insert = known.map_or(String::new(), |known| {
+            format!("INSERT INTO syncline.source_tables VALUES ({link}, {id}, {});", quote::literal(&to_json(known)))
+        });
+        format!("DELETE FROM syncline.source_tables WHERE link = {link} AND id = {id}; {insert}")
+    }
+
+    /// Publishes the linked tables, ahead of a snapshot that will describe them to the worker.
+    pub async fn publish(&self, client: &mut Client) -> Result<()> {
+        let (_seen, assignment) = (self.seen.lock().await, self.context.assignment());
+        let publication = slot::name(&assignment);
+        let inventory = Inventory::take(client, &assignment.definition, &publication).await?;
+        if assignment.established {
+            // Publishing a table again would hide that it had been left out for a while.
+            self.compare(&inventory).await?;
+        }
+        setup::publish(client, &inventory, &publication).await?;
+        let known = self.known().await?;
+        let tables = catalog::describe(client, inventory.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
+        let fresh = tables.into_iter().filter(|table| known.get(&table.id).is_none_or(|known| !known.published));
+        let statements: String =
+            fresh.map(|table| self.store(table.id, Some(&Known { table, published: true }))).collect();
+        client.run(&statements).await
+    }
+
+    /// Tells the worker how the linked tables differ from what it was last told, in one transaction with the record.
+    async fn compare(&self, inventory: &Inventory) -> Result<()> {
+        let (mut client, mut known) = (self.client(), self.known().await?);
+        let publication = slot::name(&self.context.assignment());
+        let (mut events, mut statements) = (Vec::new(), String::new());
+        for table in
+            catalog::describe(&mut client, inventory.tables().map(|table| table.id).collect::<Vec<_>>()).await?
+        {
+            let Some(relation) = inventory.get(table.id) else { continue };
+            if relation.published && !relation.identified && relation.virtual_column.is_none() {
+                setup::give_full_identity(&mut client, relation).await?;
+            }
+            // No identity can serve such a table, and the source's updates fail for as long as it is published.
+            let unfit = relation.virtual_column.is_some() && (relation.full || !relation.identified);
+            if relation.published && unfit {
+                statements += &format!("ALTER PUBLICATION {publication} DROP TABLE ONLY {};", relation.name.sql());
+            }
+            let (before, now) = (known.remove(&table.id), Known { table, published: relation.published && !unfit });
+            if before.as_ref().is_some_and(|before| before.published && !now.published) {
+                events.push(Event::Unpublished { table: now.table.id });
+            } else if before.as_ref().is_none_or(|before| before.table != now.table) {
+                events.push(Event::Defined(now.table.clone()));
+            }
+            if before.as_ref() != Some(&now) {
+                statements += &self.store(now.table.id, Some(&now));
+            }
+        }
+        for id in known.into_keys() {
+            let relation = inventory.get(id);
+            if let Some(relation) = relation.filter(|relation| relation.published) {
+                statements += &format!("ALTER PUBLICATION {publication} DROP TABLE ONLY {};", relation.name.sql());
+            }
+            // Those that are gone come first, since a new table may have taken a name of theirs.
+            events.insert(
+                0,
+                if relation.is_some() { Event::Unlinked { table: id } } else { Event::Dropped { table: id } },
+            );
+            statements += &self.store(id, None);
+        }
+        if statements.is_empty() {
+            return Ok(());
+        }
+        client.run(&format!("{} {statements} {}", setup::BRIEF_LOCKS, self.raise(events))).await
+    }
+}
+
+pub async fn sequence_values(client: &mut Client, sequences: &[Name]) -> Result<Vec<SequenceValue>> {
+    let mut values = Vec::new();
+    for names in sequences.chunks(SEQUENCES_AT_ONCE) {
+        let read = |name: &Name| format!("(SELECT json_build_array(last_value, is_called) FROM {})", name.sql());
+        let sql = format!("SELECT to_json(ARRAY[{}])::text", quote::join(names.iter().map(read), ","));
+        let found: Vec<(i64, bool)> = client.json(&sql, &[]).await.map_err(|fault| match fault.sqlstate() {
+            Some("42P01" | "3F000") => Fault::Restart("a sequence was dropped while it was being read".into()),
+            _ => fault,
+        })?;
+        let value =
+            |(name, (last_value, is_called)): (&Name, _)| SequenceValue { name: name.clone(), last_value, is_called };
+        values.extend(names.iter().zip(found).map(value));
+    }
+    Ok(values)
+}

@@ -1,0 +1,437 @@
+//! The cluster's state, and the operations that Raft orders on it. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use syncline_common::control::{Assignment, View};
+use syncline_common::definition::{self, Definitions, Label};
+use syncline_common::identity::{Der, MemberId, Role};
+use syncline_common::transport::Contact;
+use syncline_common::{Fault, Result, Side};
+
+/// Commands whose ids are remembered, so that one that is sent again does nothing.
+const REMEMBERED: usize = 1000;
+const MAX_LINKS: usize = 5000;
+/// A survivor may lack the last operations before its quorum was lost, so its counters leap past any that they used.
+const RECOVERY_LEAP: u64 = 1_000_000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: MemberId,
+    pub role: Role,
+    pub address: Option<String>,
+    /// The key that it joined with.
+    pub public_key: Der,
+    pub draining: bool,
+}
+
+/// Where one side of a link runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub node: Option<MemberId>,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub id: String,
+    pub definition: definition::Link,
+    pub agent: Seat,
+    pub worker: Seat,
+    pub established: bool,
+    pub replace: bool,
+    pub running: bool,
+    pub attempt: u64,
+    pub retiring: bool,
+}
+
+impl Link {
+    pub fn seat(&self, side: Side) -> Seat {
+        match side {
+            Side::Source => self.agent,
+            Side::Target => self.worker,
+        }
+    }
+
+    fn seat_mut(&mut self, side: Side) -> &mut Seat {
+        match side {
+            Side::Source => &mut self.agent,
+            Side::Target => &mut self.worker,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    pub link: Label,
+    pub side: Side,
+    /// The move is void unless the seat is still at this epoch.
+    pub from_epoch: u64,
+    pub to: MemberId,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Operation {
+    Join {
+        name: Label,
+        member: Member,
+    },
+    Announce {
+        member: MemberId,
+        address: String,
+    },
+    Drain {
+        node: Label,
+        draining: bool,
+    },
+    Remove {
+        member: Label,
+    },
+    Apply(Definitions),
+    Place(Vec<Move>),
+    Established {
+        link: String,
+    },
+    Start {
+        links: Vec<Label>,
+    },
+    Stop {
+        links: Vec<Label>,
+    },
+    /// Ends all work on links, so that they can be undone.
+    Retire {
+        links: Vec<Label>,
+    },
+    /// Removes a retiring link.
+    Forget {
+        link: Label,
+    },
+    /// Gives retiring links a new life.
+    Renew {
+        links: Vec<Label>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Proposal {
+    /// The id of the command that it completes.
+    pub command: Option<u64>,
+    pub operation: Operation,
+}
+
+impl std::fmt::Display for Proposal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}", self.operation)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    pub id: u32,
+    /// Rises with every change.
+    pub version: u64,
+    pub members: BTreeMap<Label, Member>,
+    pub revoked: BTreeSet<MemberId>,
+    pub links: BTreeMap<Label, Link>,
+    lives: u64,
+    done: VecDeque<u64>,
+}
+
+pub fn role_for(side: Side) -> Role {
+    match side {
+        Side::Source => Role::Agent,
+        Side::Target => Role::Worker,
+    }
+}
+
+fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a Label>) -> Fault {
+    let hint = definition::nearest(name, known.map(|name| &**name))
+        .map_or(String::new(), |meant| format!("; is {meant} meant?"));
+    Fault::Usage(format!("there is no {what} named {name}{hint}"))
+}
+
+impl Cluster {
+    pub fn found(id: u32, name: Label, founder: Member) -> Self {
+        Self { id, version: 1, members: [(name, founder)].into(), ..Self::default() }
+    }
+
+    pub fn is_done(&self, command: u64) -> bool {
+        self.done.contains(&command)
+    }
+
+    /// An operation that is refused changes nothing.
+    pub fn apply(&mut self, proposal: Proposal) -> Result<()> {
+        if proposal.command.is_some_and(|command| self.is_done(command)) {
+            return Ok(());
+        }
+        let mut next = self.clone();
+        next.perform(proposal.operation)?;
+        next.version += u64::from(next != *self);
+        next.done.extend(proposal.command);
+        next.done.drain(..next.done.len().saturating_sub(REMEMBERED));
+        *self = next;
+        Ok(())
+    }
+
+    fn perform(&mut self, operation: Operation) -> Result<()> {
+        match operation {
+            Operation::Join { name, member } => self.join(name, member)?,
+            Operation::Announce { member, address } => {
+                self.members
+                    .values_mut()
+                    .filter(|one| one.id == member)
+                    .for_each(|one| one.address = Some(address.clone()));
+            }
+            Operation::Drain { node, draining } => {
+                self.member(&node)?;
+                self.members.entry(node).and_modify(|member| member.draining = draining);
+            }
+            Operation::Remove { member } => {
+                let Member { id, role, .. } = *self.member(&member)?;
+                if role == Role::Coordinator && self.coordinators().len() == 1 {
+                    return Err(Fault::Refused(format!("{member} is the last coordinator: add another first")));
+                }
+                self.expel(|member| member.id == id);
+            }
+            Operation::Apply(definitions) => {
+                for (name, definition) in definitions.links {
+                    if let Some(link) = self.links.get_mut(&name) {
+                        link.definition = definition;
+                    } else {
+                        let (id, (agent, worker, established, replace, attempt, retiring)) =
+                            (self.new_life(&name), Default::default());
+                        let link = Link {
+                            id,
+                            definition,
+                            agent,
+                            worker,
+                            established,
+                            replace,
+                            running: true,
+                            attempt,
+                            retiring,
+                        };
+                        self.links.insert(name, link);
+                    }
+                }
+                if self.links.len() > MAX_LINKS {
+                    return Err(Fault::Usage(format!("a cluster takes at most {MAX_LINKS} links")));
+                }
+            }
+            Operation::Place(moves) => {
+                for Move { link, side, from_epoch, to } in
+                    moves.into_iter().filter(|one| !self.revoked.contains(&one.to))
+                {
+                    let seat = self.links.get_mut(&link).map(|link| link.seat_mut(side));
+                    if let Some(seat) = seat.filter(|seat| seat.epoch == from_epoch) {
+                        *seat = Seat { node: Some(to), epoch: from_epoch + 1 };
+                    }
+                }
+            }
+            Operation::Established { link } => {
+                self.links.values_mut().filter(|one| one.id == link).for_each(|link| link.established = true);
+            }
+            Operation::Start { links } => {
+                if let Some(name) = links.iter().find(|name| self.links.get(*name).is_some_and(|link| link.retiring)) {
+                    let remedy = format!("finish with `syncline drop {name}` or `syncline start {name} --init`");
+                    return Err(Fault::Refused(format!("link {name} is partly undone: {remedy}")));
+                }
+                self.update(&links, |link| (link.running, link.attempt) = (true, link.attempt + 1))?;
+            }
+            Operation::Stop { links } => self.update(&links, |link| link.running = false)?,
+            Operation::Retire { links } => self.update(&links, |link| link.retiring = true)?,
+            Operation::Forget { link } => self.links.retain(|name, one| !(*name == link && one.retiring)),
+            Operation::Renew { links } => {
+                for name in links {
+                    let id = self.new_life(&name);
+                    if let Some(link) = self.links.get_mut(&name).filter(|link| link.retiring) {
+                        (link.id, link.established, link.replace, link.running, link.retiring) =
+                            (id, false, true, true, false);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, name: Label, member: Member) -> Result<()> {
+        let same = |known: &Member| (known.id, &known.public_key) == (member.id, &member.public_key);
+        if self.members.get(&name).is_some_and(same) {
+            return Ok(());
+        } else if self.revoked.contains(&member.id) || self.by_id(member.id).is_some() {
+            return Err(Fault::Refused("the token has already been used: make a new one with `syncline token`".into()));
+        } else if self.members.contains_key(&name) {
+            let remedy = format!("choose another --name, or first run `syncline node remove {name}`");
+            return Err(Fault::Refused(format!("the cluster already has a member named {name}: {remedy}")));
+        }
+        self.members.insert(name, member);
+        Ok(())
+    }
+
+    fn expel(&mut self, chosen: impl Fn(&Member) -> bool) {
+        self.revoked.extend(self.members.extract_if(.., |_, member| chosen(member)).map(|(_, member)| member.id));
+        for seat in self.links.values_mut().flat_map(|link| [&mut link.agent, &mut link.worker]) {
+            seat.node.take_if(|node| self.revoked.contains(node));
+        }
+    }
+
+    /// Makes `survivor` the only coordinator.
+    pub fn recover(&mut self, survivor: MemberId) {
+        self.expel(|member| member.role == Role::Coordinator && member.id != survivor);
+        for link in self.links.values_mut() {
+            [&mut link.agent.epoch, &mut link.worker.epoch].into_iter().for_each(|epoch| *epoch += RECOVERY_LEAP);
+        }
+        (self.version, self.lives) = (self.version + RECOVERY_LEAP, self.lives + RECOVERY_LEAP);
+    }
+
+    /// An id that is fit for the name of a slot, and that no other link in any cluster has.
+    fn new_life(&mut self, name: &Label) -> String {
+        self.lives += 1;
+        let plain = name.chars().take(20).map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '_' });
+        format!("{}_{:08x}_{}", plain.collect::<String>(), self.id, self.lives)
+    }
+
+    fn update(&mut self, names: &[Label], change: impl Fn(&mut Link)) -> Result<()> {
+        for name in self.named(names)? {
+            self.links.entry(name).and_modify(&change);
+        }
+        Ok(())
+    }
+
+    /// The names as given if they all exist, or with none given, those of all links.
+    pub fn named(&self, names: &[Label]) -> Result<Vec<Label>> {
+        match names.iter().find(|name| !self.links.contains_key(*name)) {
+            Some(name) => Err(unknown("link", name, self.links.keys())),
+            None if names.is_empty() => Ok(self.links.keys().cloned().collect()),
+            None => Ok(names.into()),
+        }
+    }
+
+    pub fn member(&self, name: &Label) -> Result<&Member> {
+        self.members.get(name).ok_or_else(|| unknown("node", name, self.members.keys()))
+    }
+
+    pub fn by_id(&self, id: MemberId) -> Option<(&Label, &Member)> {
+        self.members.iter().find(|(_, member)| member.id == id)
+    }
+
+    pub fn contact(&self, id: Option<MemberId>) -> Option<Contact> {
+        let (name, member) = self.by_id(id?)?;
+        Some(Contact { id: member.id, name: name.clone(), address: member.address.clone()? })
+    }
+
+    pub fn coordinators(&self) -> Vec<String> {
+        let addresses = self.members.values().filter(|member| member.role == Role::Coordinator);
+        addresses.filter_map(|member| member.address.clone()).collect()
+    }
+
+    pub fn load(&self, node: MemberId) -> usize {
+        self.links.values().filter(|link| [link.agent.node, link.worker.node].contains(&Some(node))).count()
+    }
+
+    pub fn definitions(&self) -> Definitions {
+        Definitions { links: self.links.iter().map(|(name, link)| (name.clone(), link.definition.clone())).collect() }
+    }
+
+    /// A node learns only of the links that are placed on it.
+    pub fn view(&self, node: MemberId) -> View {
+        let mut view = View {
+            version: self.version,
+            coordinators: self.coordinators(),
+            revoked: self.revoked.clone(),
+            ..View::default()
+        };
+        for (name, link) in &self.links {
+            let seats = [(link.agent, link.worker), (link.worker, link.agent)];
+            let Some((own, other)) = seats.into_iter().find(|(own, _)| own.node == Some(node)) else {
+                view.elsewhere.insert(link.id.clone());
+                continue;
+            };
+            let Link { id, definition, established, replace, running, attempt, retiring, .. } = link.clone();
+            let (name, epoch, partner) = (name.clone(), own.epoch, self.contact(other.node));
+            view.links.push(Assignment {
+                name,
+                id,
+                definition,
+                epoch,
+                partner,
+                established,
+                replace,
+                running,
+                attempt,
+                retiring,
+            });
+        }
+        view
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub fn label(name: &str) -> Label {
+        name.parse().unwrap()
+    }
+
+    fn member(id: MemberId, role: Role, key: u8) -> Member {
+        Member { id, role, address: Some(format!("host:{id}")), public_key: Der(vec![key]), draining: false }
+    }
+
+    pub fn perform(cluster: &mut Cluster, operation: Operation) -> Result<()> {
+        cluster.apply(Proposal { command: None, operation })
+    }
+
+    /// Coordinator c (1), agents a2 and a3, workers w4 and w5, and links l0 and so on.
+    pub fn cluster(links: usize) -> Cluster {
+        let mut cluster = Cluster::found(7, label("c"), member(1, Role::Coordinator, 0));
+        for (id, role) in [(2, Role::Agent), (3, Role::Agent), (4, Role::Worker), (5, Role::Worker)] {
+            let name = label(&format!("{}{id}", &role.word()[..1]));
+            perform(&mut cluster, Operation::Join { name, member: member(id, role, 0) }).unwrap();
+        }
+        let database = || "host=db".to_string().try_into().unwrap();
+        let link = |number| (label(&format!("l{number}")), definition::Link::between(database(), database()));
+        perform(&mut cluster, Operation::Apply(Definitions { links: (0..links).map(link).collect() })).unwrap();
+        cluster
+    }
+
+    #[test]
+    fn a_token_joins_once_though_the_join_may_be_retried() {
+        let mut cluster = cluster(0);
+        let mut join = |name, id, key| {
+            perform(&mut cluster, Operation::Join { name: label(name), member: member(id, Role::Agent, key) })
+        };
+        assert_eq!(join("a2", 2, 0), Ok(()));
+        assert!(join("a2", 2, 1).is_err() && join("other", 2, 0).is_err() && join("a2", 9, 0).is_err());
+        perform(&mut cluster, Operation::Remove { member: label("a2") }).unwrap();
+        assert!(
+            perform(&mut cluster, Operation::Join { name: label("a2"), member: member(2, Role::Agent, 0) }).is_err()
+        );
+    }
+
+    #[test]
+    fn a_command_that_is_sent_again_does_not_undo_a_later_one() {
+        let mut cluster = cluster(1);
+        let stop = Proposal { command: Some(1), operation: Operation::Stop { links: vec![] } };
+        let start = Proposal { command: Some(2), operation: Operation::Start { links: vec![] } };
+        [stop.clone(), start, stop].into_iter().for_each(|proposal| cluster.apply(proposal).unwrap());
+        assert!(cluster.links[&label("l0")].running);
+    }
+
+    #[test]
+    fn a_refused_operation_changes_nothing() {
+        let (mut cluster, before) = (cluster(1), cluster(1));
+        assert!(perform(&mut cluster, Operation::Stop { links: vec![label("l0"), label("l1")] }).is_err());
+        assert!(perform(&mut cluster, Operation::Remove { member: label("c") }).is_err());
+        assert_eq!(cluster, before);
+    }
+
+    #[test]
+    fn a_move_decided_on_an_old_epoch_is_void_and_a_node_sees_only_its_own_links() {
+        let mut cluster = cluster(2);
+        let moves = [4, 5].map(|to| Move { link: label("l0"), side: Side::Target, from_epoch: 0, to });
+        perform(&mut cluster, Operation::Place(moves.into())).unwrap();
+        assert_eq!(cluster.links[&label("l0")].worker, Seat { node: Some(4), epoch: 1 });
+        assert_eq!((cluster.view(4).links.len(), cluster.view(5).links.len()), (1, 0));
+    }
+}

@@ -1,0 +1,74 @@
+//! For `syncline run`, whose one coordinator shares a process with its agent and its worker.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use syncline_common::definition::{Definitions, Label, Link};
+use syncline_common::identity::{Der, Identity, Role};
+use syncline_common::member::{Member, Stored};
+use syncline_common::{Fault, Result};
+
+use crate::Coordinator;
+use crate::cluster::{self, Operation};
+
+pub struct StoredLink {
+    pub id: String,
+    pub definition: Link,
+    pub established: bool,
+    /// Whether `start --init` began this life of it.
+    pub initialized: bool,
+}
+
+impl Coordinator {
+    /// Waits until this coordinator leads. Returns the links that it holds.
+    pub async fn lead_alone(&self) -> Result<BTreeMap<Label, StoredLink>> {
+        if self.cluster().coordinators().len() != 1 {
+            return Err(Fault::Refused("this data folder belongs to a cluster: use `syncline coordinator`".into()));
+        }
+        while self.confirmed().await.is_err() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.announce(self.member.identity.id, self.address.clone()).await?;
+        let stored = |(name, link): (&Label, &cluster::Link)| {
+            (
+                name.clone(),
+                StoredLink {
+                    id: link.id.clone(),
+                    definition: link.definition.clone(),
+                    established: link.established,
+                    initialized: link.replace,
+                },
+            )
+        };
+        Ok(self.cluster().links.iter().map(stored).collect())
+    }
+
+    /// Credentials for this process's own agent or worker.
+    pub fn local_credentials(&self, role: Role) -> Result<Stored> {
+        let id = self.member.identity.id.wrapping_add(role as u64);
+        let identity = Identity { id, role, name: role.word().parse().ok() };
+        let credentials = self.authority.credentials(&identity, None, vec![self.address.clone()])?;
+        Ok(Stored { credentials, authority: Some(self.authority.clone()) })
+    }
+
+    pub async fn admit(&self, node: &Member) -> Result<()> {
+        let (Identity { id, role, .. }, address) = (node.identity.clone(), node.endpoint().address().to_string());
+        if self.cluster().by_id(id).is_some() {
+            return self.announce(id, address).await;
+        }
+        let member = cluster::Member { id, role, address: Some(address), public_key: Der(Vec::new()), draining: false };
+        self.propose(None, Operation::Join { name: node.name(), member }).await
+    }
+
+    pub async fn define(&self, definitions: Definitions) -> Result<()> {
+        if self.cluster().definitions() == definitions {
+            return Ok(());
+        }
+        self.propose(None, Operation::Apply(definitions)).await
+    }
+
+    /// Completes when the last link has been dropped. May be cancelled.
+    pub async fn emptied(&self) {
+        let _ = self.cluster.clone().wait_for(|cluster| cluster.links.is_empty()).await;
+    }
+}

@@ -1,0 +1,114 @@
+//! Which node serves which link. No I/O.
+//!
+//! A link leaves a node that is down at once. It leaves one that is up only when nothing would be lost with that
+//! node's queue.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use syncline_common::Side;
+use syncline_common::definition::Label;
+use syncline_common::identity::MemberId;
+
+use crate::cluster::{Cluster, Link, Member, Move, role_for};
+
+/// A node that is in neither set has not been heard of for long enough to tell.
+#[derive(Clone, Debug, Default)]
+pub struct Liveness {
+    pub up: BTreeSet<MemberId>,
+    pub down: BTreeSet<MemberId>,
+}
+
+/// How readily a side of a link can leave a node that is up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mobility {
+    Tied,
+    /// Nothing would be lost, but work would be done again.
+    Safe,
+    Free,
+}
+
+pub fn eligible(link: &Link, side: Side, name: &Label, member: &Member) -> bool {
+    let allowed = match side {
+        Side::Source => &link.definition.agents,
+        Side::Target => &link.definition.workers,
+    };
+    member.role == role_for(side) && !member.draining && (allowed.is_empty() || allowed.contains(name))
+}
+
+/// Load is the number of links on a node.
+pub fn place(cluster: &Cluster, liveness: &Liveness, mobility: impl Fn(&Label, Side) -> Mobility) -> Vec<Move> {
+    let mut loads: BTreeMap<MemberId, usize> =
+        cluster.members.values().map(|one| (one.id, cluster.load(one.id))).collect();
+    let mut moves: Vec<Move> = Vec::new();
+    for (name, link, side) in
+        cluster.links.iter().flat_map(|(name, link)| [Side::Source, Side::Target].map(|side| (name, link, side)))
+    {
+        let seat = link.seat(side);
+        let candidates = cluster
+            .members
+            .iter()
+            .filter(|(name, one)| liveness.up.contains(&one.id) && eligible(link, side, name, one));
+        let Some(best) = candidates.map(|(_, member)| member.id).min_by_key(|id| loads[id]) else { continue };
+        // Each side relies on the other's queue while it moves.
+        let other_stays = moves.last().is_none_or(|last| last.link != *name);
+        let can = |least: Mobility| other_stays && mobility(name, side) >= least;
+        let goes = match seat.node.and_then(|id| cluster.by_id(id)) {
+            None => true,
+            Some((_, member)) if liveness.down.contains(&member.id) => true,
+            Some((node, member)) if !eligible(link, side, node, member) => can(Mobility::Safe),
+            Some((_, member)) => loads[&member.id] >= loads[&best] + 2 && can(Mobility::Free),
+        };
+        if goes {
+            if let Some(load) = seat.node.and_then(|from| loads.get_mut(&from)) {
+                *load -= 1;
+            }
+            loads.entry(best).and_modify(|load| *load += 1);
+            moves.push(Move { link: name.clone(), side, from_epoch: seat.epoch, to: best });
+        }
+    }
+    moves
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Operation;
+    use crate::cluster::tests::{cluster, label, perform};
+
+    /// Places until nothing moves, and returns the loads of nodes 2 to 5.
+    fn settle(cluster: &mut Cluster, up: &[MemberId], down: &[MemberId], mobility: Mobility) -> [usize; 4] {
+        let liveness = Liveness { up: up.iter().copied().collect(), down: down.iter().copied().collect() };
+        for _ in 0..4 {
+            perform(cluster, Operation::Place(place(cluster, &liveness, |_, _| mobility))).unwrap();
+        }
+        assert_eq!(place(cluster, &liveness, |_, _| mobility), []);
+        [2, 3, 4, 5].map(|node| cluster.load(node))
+    }
+
+    #[test]
+    fn links_leave_a_dead_node_and_return_only_when_they_are_caught_up() {
+        let mut cluster = cluster(6);
+        assert_eq!(settle(&mut cluster, &[2, 3, 4, 5], &[], Mobility::Tied), [3, 3, 3, 3]);
+        assert_eq!(settle(&mut cluster, &[2, 4], &[], Mobility::Free), [3, 3, 3, 3]);
+        assert_eq!(settle(&mut cluster, &[2, 4], &[3, 5], Mobility::Tied), [6, 0, 6, 0]);
+        assert_eq!(settle(&mut cluster, &[2, 3, 4, 5], &[], Mobility::Safe), [6, 0, 6, 0]);
+        assert_eq!(settle(&mut cluster, &[2, 3, 4, 5], &[], Mobility::Free), [3, 3, 3, 3]);
+    }
+
+    #[test]
+    fn a_link_stays_with_its_last_eligible_node() {
+        let mut cluster = cluster(1);
+        cluster.links.values_mut().for_each(|link| link.definition.workers = vec![label("w5")]);
+        assert_eq!(settle(&mut cluster, &[2, 4, 5], &[], Mobility::Free), [1, 0, 0, 1]);
+        assert_eq!(settle(&mut cluster, &[2, 4], &[5], Mobility::Free), [1, 0, 0, 1]);
+    }
+
+    #[test]
+    fn a_draining_node_keeps_a_link_that_needs_its_queue() {
+        let mut cluster = cluster(1);
+        settle(&mut cluster, &[2, 4], &[], Mobility::Tied);
+        perform(&mut cluster, Operation::Drain { node: label("a2"), draining: true }).unwrap();
+        assert_eq!(settle(&mut cluster, &[2, 3, 4], &[], Mobility::Tied), [1, 0, 1, 0]);
+        assert_eq!(settle(&mut cluster, &[2, 3, 4], &[], Mobility::Safe), [0, 1, 1, 0]);
+    }
+}

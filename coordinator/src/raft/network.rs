@@ -1,0 +1,145 @@
+//! Raft's messages, as requests on the cluster's own transport.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::RPCOption;
+use openraft::raft::{
+    AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendError, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf, VoteOf};
+use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2, Snapshot};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use syncline_common::control::ToCoordinator;
+use syncline_common::identity::{MemberId, Role};
+use syncline_common::transport::{Endpoint, Outgoing};
+use syncline_common::{Fault, Result, codec};
+use tokio::sync::watch;
+
+use super::{Raft, Types};
+use crate::cluster::Cluster;
+
+/// openraft allows an append one heartbeat, which is too little for a new connection or a busy disk.
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Append(AppendEntriesRequest<Types>),
+    PreVote(VoteRequest<Types>),
+    Vote(VoteRequest<Types>),
+    Snapshot(VoteOf<Types>, SnapshotMetaOf<Types>, Arc<Cluster>),
+    TransferLeader(TransferLeaderRequest<Types>),
+}
+
+pub async fn answer(raft: &Raft, message: &[u8], to: &mut Outgoing) -> Result<()> {
+    fn stopped(error: impl ToString) -> Fault {
+        Fault::Restart(error.to_string())
+    }
+    match codec::decode(message)? {
+        Message::Append(request) => {
+            to.send(&raft.append_entries(request).await.map_err(stopped)?.map_err(StreamAppendError::from)).await
+        }
+        Message::PreVote(request) => to.send(&raft.pre_vote(request).await.map_err(stopped)?).await,
+        Message::Vote(request) => to.send(&raft.vote(request).await.map_err(stopped)?).await,
+        Message::Snapshot(vote, meta, snapshot) => {
+            to.send(&raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await.map_err(stopped)?).await
+        }
+        Message::TransferLeader(request) => {
+            to.send(&raft.handle_transfer_leader(request).await.map_err(stopped)?).await
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Network {
+    pub endpoint: Arc<Endpoint>,
+    pub cluster: watch::Receiver<Arc<Cluster>>,
+}
+
+pub struct Peer {
+    network: Network,
+    id: MemberId,
+    /// Where it listened when it joined, for as long as the state machine knows no better.
+    joined_at: String,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: MemberId, node: &BasicNode) -> Peer {
+        Peer { network: self.clone(), id, joined_at: node.addr.clone() }
+    }
+}
+
+impl Peer {
+    async fn call<T: DeserializeOwned>(&self, message: Message, option: RPCOption) -> Result<T, Unreachable<Types>> {
+        let address =
+            self.network.cluster.borrow().contact(Some(self.id)).map_or(self.joined_at.clone(), |known| known.address);
+        let call = async {
+            let request = ToCoordinator::Raft(codec::encode(&message));
+            let stream = self.network.endpoint.open_at(
+                &address,
+                |peer| (peer.id, peer.role) == (self.id, Role::Coordinator),
+                &request,
+            );
+            stream.await?.incoming.receive().await
+        };
+        match tokio::time::timeout(option.hard_ttl().max(LEAST_PATIENCE), call).await {
+            Ok(outcome) => outcome.map_err(|fault| Unreachable::new(&fault)),
+            Err(elapsed) => Err(Unreachable::new(&elapsed)),
+        }
+    }
+}
+
+impl RaftNetworkV2<Types> for Peer {
+    type SnapshotData = Arc<Cluster>;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        option: RPCOption,
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        let answer: Result<_, StreamAppendError<Types>> = self.call(Message::Append(request), option).await?;
+        Ok(answer.map_err(Into::into))
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Message::PreVote(request), option).await?)
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Message::Vote(request), option).await?)
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: VoteOf<Types>,
+        snapshot: SnapshotOf<Types, Arc<Cluster>>,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        option: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        tokio::select! {
+            outcome = self.call(Message::Snapshot(vote, snapshot.meta, snapshot.snapshot), option) => Ok(outcome?),
+            closed = cancel => Err(closed.into()),
+        }
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        option: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Message::TransferLeader(request), option).await?)
+    }
+}

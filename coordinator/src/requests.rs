@@ -1,0 +1,117 @@
+//! Who may ask a coordinator what.
+
+use std::time::Duration;
+
+use syncline_common::control::{ToCoordinator, Welcome, Whereabouts};
+use syncline_common::definition::Label;
+use syncline_common::identity::{Der, Identity, MemberId, Role};
+use syncline_common::transport::{Handler, Stream};
+use syncline_common::{Fault, Result};
+
+use crate::cluster::{Member, Operation};
+use crate::{Coordinator, raft};
+
+const LONGEST_TOKEN: Duration = Duration::from_secs(30 * 86400);
+const MAX_ADDRESS_BYTES: usize = 300;
+
+fn allowed(caller: &Identity, request: &ToCoordinator) -> bool {
+    use ToCoordinator::*;
+    match request {
+        Locate => true,
+        Join { .. } => caller.name.is_none(),
+        _ if caller.name.is_none() => false,
+        Renew { .. } => true,
+        Raft(_) => caller.role == Role::Coordinator,
+        Announce { .. } => caller.role.is_node(),
+        Established { .. } => caller.role == Role::Worker,
+        Status | Definitions => !caller.role.is_node(),
+        Token { .. } | Wait { .. } | Command { .. } => caller.role == Role::Admin,
+    }
+}
+
+fn no_member() -> Fault {
+    Fault::Refused("this is no longer a member of the cluster: empty its data folder, and join with a new token".into())
+}
+
+fn checked(address: String) -> Result<String> {
+    let sound = address.len() <= MAX_ADDRESS_BYTES && address.chars().all(|c| c.is_ascii_graphic());
+    if sound { Ok(address) } else { Err(Fault::Usage("an address is a host and a port".into())) }
+}
+
+impl Handler for Coordinator {
+    type Request = ToCoordinator;
+
+    async fn handle(&self, caller: &Identity, request: ToCoordinator, stream: &mut Stream) -> Result<()> {
+        let to = &mut stream.outgoing;
+        if !allowed(caller, &request) {
+            let what = if caller.name.is_some() { "certificate" } else { "token" };
+            return Err(Fault::Refused(format!("a {what} for the role {} does not allow that", caller.role)));
+        }
+        match request {
+            ToCoordinator::Locate => {
+                let leads = self.raft.is_leader() && self.confirmed().await.is_ok();
+                to.send(&Whereabouts { leads, coordinators: self.cluster().coordinators() }).await
+            }
+            ToCoordinator::Raft(message) => raft::network::answer(&self.raft, &message, to).await,
+            ToCoordinator::Join { name, address, public_key } => {
+                to.send(&self.join(caller, name, address, public_key).await?).await
+            }
+            ToCoordinator::Announce { address } => {
+                self.confirmed().await?.by_id(caller.id).ok_or_else(no_member)?;
+                to.send(&self.announce(caller.id, checked(address)?).await?).await
+            }
+            ToCoordinator::Renew { public_key } => {
+                self.confirmed().await?.by_id(caller.id).ok_or_else(no_member)?;
+                to.send(&self.authority.issue(caller, &public_key, None)?).await
+            }
+            ToCoordinator::Established { link } => {
+                if !self
+                    .confirmed()
+                    .await?
+                    .links
+                    .values()
+                    .any(|one| one.id == link && one.worker.node == Some(caller.id))
+                {
+                    return Err(Fault::Superseded(syncline_common::Side::Target));
+                }
+                to.send(&self.propose(None, Operation::Established { link }).await?).await
+            }
+            ToCoordinator::Status => to.send(&self.status().await).await,
+            ToCoordinator::Definitions => to.send(&self.confirmed().await?.definitions()).await,
+            ToCoordinator::Token { role, lifetime } => {
+                if lifetime > LONGEST_TOKEN {
+                    return Err(Fault::Usage("a token lasts 30 days at most".into()));
+                }
+                let (identity, coordinators) =
+                    (Identity { id: rand::random(), role, name: None }, self.confirmed().await?.coordinators());
+                to.send(&self.authority.credentials(&identity, Some(lifetime), coordinators)?.to_token()).await
+            }
+            ToCoordinator::Wait { links } => to.send(&self.wait(&links).await?).await,
+            ToCoordinator::Command { id, command } => {
+                tracing::info!(by = caller.name.as_deref(), "command: {command}");
+                to.send(&self.command(id, command).await?).await
+            }
+        }
+    }
+}
+
+impl Coordinator {
+    async fn join(&self, token: &Identity, name: Label, address: Option<String>, public_key: Der) -> Result<Welcome> {
+        let (id, role, address) = (token.id, token.role, address.map(checked).transpose()?);
+        if role.is_node() != address.is_some() {
+            return Err(Fault::Usage("a node joins with an address, and a person with none".into()));
+        }
+        let certificate = self.authority.issue(&Identity { id, role, name: Some(name.clone()) }, &public_key, None)?;
+        let member = Member { id, role, address, public_key, draining: false };
+        self.propose(None, Operation::Join { name: name.clone(), member }).await?;
+        tracing::info!(%name, %role, "a member has joined");
+        Ok(Welcome { certificate, authority: (role == Role::Coordinator).then(|| self.authority.clone()) })
+    }
+
+    pub(crate) async fn announce(&self, member: MemberId, address: String) -> Result<()> {
+        if self.cluster().contact(Some(member)).is_some_and(|known| known.address == address) {
+            return Ok(());
+        }
+        self.propose(None, Operation::Announce { member, address }).await
+    }
+}

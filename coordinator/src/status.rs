@@ -1,0 +1,163 @@
+//! Asking the nodes how their links are, and making one status of it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde::de::DeserializeOwned;
+use syncline_common::control::{ToNode, slot_name};
+use syncline_common::definition::Label;
+use syncline_common::identity::MemberId;
+use syncline_common::report::{Extraction, Import, LinkState, LinkStatus, NodeStatus, Reported, Stage, Status};
+use syncline_common::{Fault, Position, Side, lock};
+
+use crate::Coordinator;
+use crate::cluster::{Cluster, Link, Member, role_for};
+use crate::placement::Mobility;
+
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A link that is less behind than this counts as caught up.
+const CAUGHT_UP_BYTES: u64 = 16 << 20;
+
+/// By node, and by link id.
+type ByNode<T> = BTreeMap<MemberId, BTreeMap<String, Reported<T>>>;
+
+pub struct Reports {
+    agents: ByNode<Extraction>,
+    workers: ByNode<Import>,
+}
+
+impl Reports {
+    fn of(&self, link: &Link) -> (Option<&Reported<Extraction>>, Option<&Reported<Import>>) {
+        let agent = link.agent.node.and_then(|node| self.agents.get(&node)?.get(&link.id));
+        (agent, link.worker.node.and_then(|node| self.workers.get(&node)?.get(&link.id)))
+    }
+
+    pub fn mobility(&self, link: &Link, side: Side) -> Mobility {
+        let (Some(Reported { detail: agent, .. }), Some(Reported { detail: worker, .. })) = self.of(link) else {
+            return if link.established { Mobility::Tied } else { Mobility::Safe };
+        };
+        let reaches = |from: Option<Position>, needed: Option<Position>| {
+            from.zip(needed).is_some_and(|(from, needed)| from <= needed)
+        };
+        let safe = match side {
+            // A new agent starts at the slot, and a new worker at the target's position.
+            Side::Source => reaches(agent.slot_position, worker.received.max(worker.applied)),
+            Side::Target => reaches(agent.oldest_position, worker.applied),
+        };
+        let behind = agent.source_position.zip(worker.applied).map(|(source, applied)| source.bytes_since(applied));
+        match worker.state {
+            LinkState::Importing if safe && behind.is_some_and(|bytes| bytes < CAUGHT_UP_BYTES) => Mobility::Free,
+            _ if safe || !link.established || link.retiring => Mobility::Safe,
+            _ => Mobility::Tied,
+        }
+    }
+}
+
+impl Coordinator {
+    async fn gather<T: DeserializeOwned>(&self, cluster: &Cluster, side: Side) -> ByNode<T> {
+        let down = lock(&self.hearing).liveness(cluster).down;
+        let nodes =
+            cluster.members.values().filter(|member| member.role == role_for(side) && !down.contains(&member.id));
+        let ask = async |member: &Member| {
+            let node = cluster.contact(Some(member.id))?;
+            let answer =
+                tokio::time::timeout(REPORT_TIMEOUT, self.member.endpoint().call(&node, &ToNode::<()>::Report)).await;
+            Some((member.id, answer.ok()?.ok()?))
+        };
+        join_all(nodes.map(ask).collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
+    pub(crate) async fn reports(&self, cluster: &Cluster) -> Reports {
+        let (agents, workers) = tokio::join!(self.gather(cluster, Side::Source), self.gather(cluster, Side::Target));
+        Reports { agents, workers }
+    }
+
+    pub async fn status(&self) -> Status {
+        let (leads, cluster) = (self.raft.is_leader() && self.confirmed().await.is_ok(), self.cluster());
+        let (reports, up) = (self.reports(&cluster).await, lock(&self.hearing).liveness(&cluster).up);
+        let voters: Vec<MemberId> = self.raft.voter_ids().collect();
+        let node = |(name, member): (&Label, &Member)| NodeStatus {
+            name: name.clone(),
+            role: member.role,
+            up: match member.role {
+                syncline_common::identity::Role::Coordinator => {
+                    member.id == self.member.identity.id || up.contains(&member.id)
+                }
+                _ => reports.agents.contains_key(&member.id) || reports.workers.contains_key(&member.id),
+            },
+            address: member.address.clone(),
+            voter: voters.contains(&member.id),
+            draining: member.draining,
+            links: cluster.load(member.id),
+        };
+        let (nodes, people) = cluster.members.iter().map(node).partition(|node| node.role.is_node());
+        let links = cluster.links.iter().map(|(name, link)| link_status(&cluster, &reports, name, link)).collect();
+        Status { leader: leads.then(|| self.member.name()), nodes, people, links, groups: Vec::new() }
+    }
+}
+
+fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) -> LinkStatus {
+    let (agent, worker) = reports.of(link);
+    let node = |side: Side| cluster.contact(link.seat(side).node);
+    let absence = |side: Side, reported: bool| match node(side) {
+        _ if reported => None,
+        Some(node) => {
+            Some(Fault::Peer { peer: format!("{} {}", role_for(side), node.name), cause: "it does not report".into() })
+        }
+        None => Some(Fault::Refused(format!("no {} that may serve the link is up", role_for(side)))),
+    };
+    let sides = [agent.map(|one| (one.failed, &one.fault)), worker.map(|one| (one.failed, &one.fault))];
+    let faults =
+        |failed: bool| sides.iter().flatten().filter(move |side| side.0 == failed).find_map(|side| side.1.clone());
+    let absent = absence(Side::Source, agent.is_some()).or(absence(Side::Target, worker.is_some()));
+    let fault = faults(true).or(absent).or(faults(false));
+    let state = match worker {
+        _ if link.retiring => LinkState::Stopped,
+        _ if faults(true).is_some() => LinkState::Failed,
+        Some(worker) => worker.detail.state,
+        None if link.running => LinkState::Starting,
+        None => LinkState::Stopped,
+    };
+    let (extraction, import) = (agent.map(|one| one.detail.clone()), worker.map(|one| one.detail.clone()));
+    let (gear, extraction_queue_bytes) = extraction.as_ref().map(|one| (one.gear, one.queue_bytes)).unzip();
+    let (import_queue_bytes, extraction, import) =
+        (import.as_ref().map(|one| one.queue_bytes), extraction.unwrap_or_default(), import.unwrap_or_default());
+    let between = |later: Option<Position>, earlier: Option<Position>| Some(later?.bytes_since(earlier?));
+    let waiting = [
+        (between(extraction.source_position, extraction.extracted_position), Stage::Decode),
+        (between(extraction.extracted_position, import.received), Stage::Send),
+        (between(import.received, import.applied), Stage::Import),
+    ];
+    let slowest =
+        waiting.into_iter().filter(|(bytes, _)| *bytes >= Some(CAUGHT_UP_BYTES / 16)).max_by_key(|(bytes, _)| *bytes);
+    let retiring = link
+        .retiring
+        .then(|| format!("it is partly undone: run `syncline drop {name}` or `syncline start {name} --init`"));
+    LinkStatus {
+        name: name.clone(),
+        state,
+        method: "transaction".into(),
+        agent: node(Side::Source).map(|node| node.name),
+        worker: node(Side::Target).map(|node| node.name),
+        slot: slot_name(&link.id),
+        gear,
+        source_position: extraction.source_position,
+        extracted_position: extraction.extracted_position,
+        write_position: import.received,
+        read_position: import.applied,
+        lag_seconds: extraction.lag_seconds,
+        lag_bytes: between(extraction.source_position, import.applied),
+        slowest_stage: slowest.map(|(_, stage)| stage),
+        retained_bytes: extraction.retained_bytes,
+        extraction_queue_bytes,
+        import_queue_bytes,
+        counts: import.counts,
+        changes_per_second: import.changes_per_second,
+        replays: import.replays,
+        copy: import.copy,
+        remedy: fault.as_ref().and_then(|fault| fault.remedy(name)),
+        error: fault.map(|fault| fault.to_string()),
+        notes: [retiring.into_iter().collect(), extraction.notes, import.notes].concat(),
+    }
+}

@@ -1,0 +1,69 @@
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use syncline_common::control::{Command, ToCoordinator};
+use syncline_common::definition::{Definitions, Label};
+use syncline_common::{Fault, Result, Side};
+
+use crate::control::{Control, PATIENCE};
+use crate::local::LocalCluster;
+use crate::print;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The definition file
+    #[arg(long, short)]
+    file: PathBuf,
+    /// Only show the difference
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub async fn run(options: Options, folder: &Path) -> Result<()> {
+    let definitions = Definitions::read(&options.file)?;
+    for (name, link) in &definitions.links {
+        if let Some(side) =
+            [Side::Source, Side::Target].into_iter().find(|side| link.database(*side).password.is_some())
+        {
+            let remedy = "write ${VARIABLE} in its place, or use .pgpass on the nodes";
+            return Err(Fault::Usage(format!(
+                "the {side} of link {name} holds a password, which a cluster never stores: {remedy}"
+            )));
+        }
+    }
+    if !options.dry_run && LocalCluster::made(folder)? {
+        return Err(Fault::Refused(
+            "this data folder is served by `syncline run`: start that again with the new file".into(),
+        ));
+    }
+    let mut control = Control::new(folder);
+    print::out(difference(&control.call(PATIENCE, &ToCoordinator::Definitions).await?, &definitions));
+    if options.dry_run { Ok(()) } else { control.command(Command::Apply(definitions)).await }
+}
+
+pub async fn print_stored(folder: &Path) -> Result<()> {
+    let definitions: Definitions = Control::new(folder).call(PATIENCE, &ToCoordinator::Definitions).await?;
+    print::out(definitions.to_toml().trim_end());
+    Ok(())
+}
+
+fn difference(stored: &Definitions, wanted: &Definitions) -> String {
+    let settings = |definitions: &Definitions, name: &Label| definitions.links.get(name).map(|link| link.settings());
+    let mut lines = Vec::new();
+    for name in BTreeSet::from_iter(stored.links.keys().chain(wanted.links.keys())) {
+        let (before, after) = match (settings(stored, name), settings(wanted, name)) {
+            (before, after) if before == after => continue,
+            (_, None) => {
+                lines.push(format!("link {name} is not in the file, and stays until `syncline drop {name}`"));
+                continue;
+            }
+            (before, Some(after)) => {
+                lines.push(format!("link {name} {}", if before.is_some() { "changes" } else { "is new" }));
+                (before.unwrap_or_default(), after)
+            }
+        };
+        lines.extend(before.iter().filter(|line| !after.contains(line)).map(|line| format!("  - {line}")));
+        lines.extend(after.iter().filter(|line| !before.contains(line)).map(|line| format!("  + {line}")));
+    }
+    if lines.is_empty() { "nothing changes".into() } else { lines.join("\n") }
+}

@@ -1,0 +1,65 @@
+use syncline_common::pg::quote;
+use syncline_common::{Fault, Result, Side};
+
+use crate::preflight::{self, Findings, Known};
+use crate::print;
+
+#[derive(clap::Args)]
+#[group(id = "check")]
+pub struct Options {
+    #[command(flatten)]
+    links: super::run::Options,
+    /// Print the fixes as one psql script, for a superuser to review and run
+    #[arg(long)]
+    sql: bool,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let (mut problems, mut unchecked) = (0, 0);
+    if options.sql {
+        print::out(
+            "-- Run this with psql, as a superuser, on the source and on the target. Each runs only its own part.",
+        );
+    }
+    for (name, link) in options.links.definitions()?.links {
+        let findings = preflight::check(&link, Known::ByBothSides).await;
+        (problems, unchecked) = (problems + findings.unmet.len(), unchecked + findings.faults.len());
+        findings.faults.iter().for_each(|fault| print::fault(&fault.clone().in_link(&name)));
+        print::out(if options.sql { script(&name, &findings) } else { report(&name, &findings) });
+    }
+    match (problems, unchecked) {
+        (0, 0) => Ok(()),
+        (_, 0) if options.sql => Ok(()),
+        (1, 0) => Err(Fault::Refused("1 prerequisite is not met".into())),
+        (_, 0) => Err(Fault::Refused(format!("{problems} prerequisites are not met"))),
+        _ => Err(Fault::Refused("not every database could be checked".into())),
+    }
+}
+
+fn report(name: &str, findings: &Findings) -> String {
+    let verdict = match findings.faults.len() + findings.unmet.len() {
+        0 => format!("ready, with {} table{}", findings.tables, if findings.tables == 1 { "" } else { "s" }),
+        _ => "not ready".into(),
+    };
+    let lines =
+        findings.unmet.iter().map(ToString::to_string).chain(findings.notes.iter().map(|note| format!("note: {note}")));
+    format!("link {name}: {verdict}{}", lines.map(|line| format!("\n  {line}")).collect::<String>())
+}
+
+fn script(name: &str, findings: &Findings) -> String {
+    let comment = |text: &str| format!("-- {}\n", quote::one_line(text));
+    let mut script = String::new();
+    for side in [Side::Source, Side::Target] {
+        let mut part = String::new();
+        for unmet in findings.unmet.iter().filter(|unmet| unmet.side == side) {
+            part += &comment(&unmet.problem);
+            part.extend(unmet.sql.iter().map(|sql| format!("{sql}\n")));
+            part.extend(unmet.advice.iter().flat_map(|advice| advice.lines()).map(comment));
+        }
+        script += &format!("\n-- Link {name}, {side}{}\n", if part.is_empty() { ": nothing to do" } else { "" });
+        if let Some(is_here) = findings.is_here.get(side as usize).cloned().flatten().filter(|_| !part.is_empty()) {
+            script += &format!("SELECT {is_here} AS here \\gset\n\\if :here\n{part}\\endif\n");
+        }
+    }
+    script.trim_end().into()
+}

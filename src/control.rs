@@ -1,0 +1,127 @@
+//! How a control command reaches its cluster.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use syncline_common::control::{Command, ToCoordinator};
+use syncline_common::member::{CONTROL_FILE, Member, NODE_FILE, Stored};
+use syncline_common::report::Status;
+use syncline_common::{Fault, Result, folder};
+
+/// Long enough for an election, and for a node that is just starting.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+const STATUS_PATIENCE: Duration = Duration::from_secs(5);
+const FILE_POLL: Duration = Duration::from_millis(10);
+
+pub struct Control {
+    folder: PathBuf,
+    connected: Option<(Stored, Arc<Member>)>,
+}
+
+impl Control {
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.into(), connected: None }
+    }
+
+    fn file(&self) -> PathBuf {
+        self.folder.join(CONTROL_FILE)
+    }
+
+    /// Why a call has had no answer so far.
+    pub fn setback(&self) -> Fault {
+        self.connected.as_ref().map_or_else(
+            || {
+                let remedy = "start `syncline run` there, run `syncline login`, or give another --data-dir";
+                Fault::Refused(format!("{} knows of no cluster: {remedy}", self.folder.display()))
+            },
+            |(_, member)| member.leader.setback(),
+        )
+    }
+
+    async fn connect(&mut self, patience: Duration) -> Result<(Stored, Arc<Member>)> {
+        let began = tokio::time::Instant::now();
+        loop {
+            match (folder::load::<Stored>(&self.file())?, &self.connected) {
+                (Some(stored), Some(known)) if stored.credentials == known.0.credentials => return Ok(known.clone()),
+                (Some(stored), _) => {
+                    // A coordinator keeps the file in its own folder up to date.
+                    let kept = folder::load::<Stored>(&self.folder.join(NODE_FILE))?
+                        .is_some_and(|node| node.authority.is_some());
+                    let member = Member::new(stored.clone(), (!kept).then(|| self.file()), None)?;
+                    return Ok(self.connected.insert((stored, member)).clone());
+                }
+                // Only `wait` outlasts a node that takes long to make its folder.
+                (None, _) if patience <= PATIENCE && began.elapsed() > Duration::from_secs(1) => {
+                    return Err(self.setback());
+                }
+                (None, _) => tokio::time::sleep(FILE_POLL).await,
+            }
+        }
+    }
+
+    /// Asks the leader. `patience` bounds the search for one, and not the request. May be cancelled.
+    pub async fn call<T: DeserializeOwned>(&mut self, patience: Duration, request: &ToCoordinator) -> Result<T> {
+        loop {
+            let ((stored, member), file) = (self.connect(patience).await?, self.file());
+            // A coordinator that starts on another port rewrites the file.
+            let rewritten = async {
+                while folder::load::<Stored>(&file)
+                    .ok()
+                    .flatten()
+                    .is_none_or(|now| now.credentials == stored.credentials)
+                {
+                    tokio::time::sleep(5 * FILE_POLL).await;
+                }
+            };
+            let answer = tokio::select! {
+                answer = member.leader.call_within(patience, request) => answer?,
+                () = rewritten => continue,
+            };
+            // The command is done, whether or not the credentials can be freshened.
+            let _ = member.learn(member.leader.coordinators()).await;
+            let _ = tokio::time::timeout(Duration::from_secs(1), member.renew()).await;
+            return Ok(answer);
+        }
+    }
+
+    pub async fn command(&mut self, command: Command) -> Result<()> {
+        self.call(PATIENCE, &ToCoordinator::Command { id: rand::random(), command }).await
+    }
+
+    /// With no leader, this is what any coordinator knows.
+    pub async fn status(&mut self) -> Result<Status> {
+        match (self.call(STATUS_PATIENCE, &ToCoordinator::Status).await, &self.connected) {
+            (Err(Fault::NotLeader), Some((_, member))) => member.leader.call_any(&ToCoordinator::Status).await,
+            (outcome, _) => outcome,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Consent {
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+impl Consent {
+    /// Says what is about to happen, and asks whether to go on.
+    pub fn obtain(&self, what: &str) -> Result<()> {
+        eprintln!("{what}");
+        if self.yes {
+            return Ok(());
+        }
+        eprint!("Go on? [y/N] ");
+        let answer = std::io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
+        if !std::io::stdin().is_terminal() {
+            eprintln!();
+        }
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => Err(Fault::Refused("nothing was changed (--yes goes on without asking)".into())),
+        }
+    }
+}

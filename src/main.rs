@@ -1,0 +1,122 @@
+//! The `syncline` command.
+
+mod commands;
+mod control;
+mod local;
+mod logging;
+mod preflight;
+mod print;
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use syncline_common::identity::Role;
+use syncline_common::{Fault, Result};
+
+use self::commands::{apply, check, demo, drop, login, node, run, serve, start, status, stop, token, wait};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Replicates PostgreSQL to PostgreSQL, exactly once.
+#[derive(Parser)]
+#[command(
+    name = "syncline",
+    version,
+    max_term_width = 110,
+    after_help = "Start with: syncline run --source URL --target URL"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Where a node keeps its state, and a control command finds its cluster [default: ~/.local/state/syncline]
+    #[arg(long, global = true, env = "SYNCLINE_DATA_DIR", value_name = "DIR", help_heading = "Common options")]
+    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    logging: logging::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show a link at work between two throwaway servers
+    Demo(demo::Options),
+    /// List every unmet prerequisite with its fix, and change nothing
+    Check(check::Options),
+    /// Copy a database and follow it, with all roles in this process
+    Run(run::Options),
+    /// Show each link's state, lag and errors
+    Status(status::Options),
+    /// Return once the targets show all that the sources have committed
+    Wait(wait::Options),
+    /// Start links that are stopped or have failed
+    Start(start::Options),
+    /// Stop links
+    Stop(stop::Options),
+    /// Undo all that a link did, except the copied tables
+    Drop(drop::Options),
+    /// Store definitions in a cluster, and start the links that are new
+    Apply(apply::Options),
+    /// Print the stored definitions
+    Definitions,
+    /// Run a coordinator, which keeps a cluster's state
+    Coordinator(serve::CoordinatorOptions),
+    /// Run an agent, which reads sources
+    Agent(serve::Options),
+    /// Run a worker, which writes to targets
+    Worker(serve::Options),
+    /// Print a token with which one node or person can join
+    Token(token::Options),
+    /// Store the credentials to command or view a cluster from here
+    Login(login::Options),
+    /// List, drain, remove or recover nodes
+    #[command(subcommand)]
+    Node(node::Command),
+}
+
+fn usual_data_dir() -> Result<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    Ok(state.ok_or_else(|| Fault::Usage("there is no home folder: give --data-dir".into()))?.join("syncline"))
+}
+
+async fn dispatch(arguments: Arguments) -> Result<()> {
+    let folder = &arguments.data_dir.map_or_else(usual_data_dir, Ok)?;
+    match arguments.command {
+        Command::Demo(options) => demo::run(options).await,
+        Command::Check(options) => check::run(options).await,
+        Command::Run(options) => run::run(options, folder).await,
+        Command::Status(options) => status::run(options, folder).await,
+        Command::Wait(options) => wait::run(options, folder).await,
+        Command::Start(options) => start::run(options, folder).await,
+        Command::Stop(options) => stop::run(options, folder).await,
+        Command::Drop(options) => drop::run(options, folder).await,
+        Command::Apply(options) => apply::run(options, folder).await,
+        Command::Definitions => apply::print_stored(folder).await,
+        Command::Coordinator(options) => serve::coordinator(options, folder).await,
+        Command::Agent(options) => serve::host::<syncline_agent::Agent>(Role::Agent, options, folder).await,
+        Command::Worker(options) => serve::host::<syncline_worker::Worker>(Role::Worker, options, folder).await,
+        Command::Token(options) => token::run(options, folder).await,
+        Command::Login(options) => login::run(options, folder).await,
+        Command::Node(command) => node::run(command, folder).await,
+    }
+}
+
+fn main() {
+    let arguments = Arguments::parse();
+    let serves =
+        matches!(arguments.command, Command::Run(_) | Command::Coordinator(_) | Command::Agent(_) | Command::Worker(_));
+    arguments.logging.install(serves);
+    // Links do their heavy work on threads of their own, so these only move messages.
+    let threads = syncline_common::cores().div_ceil(2).min(if serves { 8 } else { 1 });
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+    let runtime = runtime.expect("the process can start threads");
+    let status = match runtime.block_on(dispatch(arguments)) {
+        Ok(()) => 0,
+        Err(fault) => {
+            print::fault(&fault);
+            if matches!(fault, Fault::Usage(_)) { 2 } else { 1 }
+        }
+    };
+    // All state is safe at any instant, so nothing is gained by waiting for other threads.
+    std::process::exit(status);
+}

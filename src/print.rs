@@ -1,0 +1,124 @@
+//! What people read.
+
+use std::fmt::Write as _;
+use std::io::Write as _;
+
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use serde::Serialize;
+use syncline_common::Fault;
+use syncline_common::report::{CopyProgress, LinkStatus, NodeStatus, Status};
+
+/// A reader that has gone away, as `head` does, is no error.
+pub fn out(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+pub fn fault(fault: &Fault) {
+    let remedy = fault.remedy("LINK").map_or(String::new(), |remedy| format!("\nremedy: {remedy}"));
+    let _ = writeln!(std::io::stderr(), "error: {fault}{remedy}");
+}
+
+pub fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("Syncline's own types always encode")
+}
+
+/// The word that `--json` uses for a state.
+fn word(value: &impl Serialize) -> String {
+    json(value).trim_matches('"').into()
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or("-".into(), show)
+}
+
+fn bytes(count: u64) -> String {
+    ByteSize(count).display().iec().to_string()
+}
+
+pub fn seconds(seconds: f64) -> String {
+    match seconds {
+        ..1.0 => format!("{:.0} ms", seconds * 1000.0),
+        ..120.0 => format!("{seconds:.1} s"),
+        ..7200.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
+pub fn copy(copy: &CopyProgress) -> String {
+    match copy.tables {
+        0 => copy.step.clone(),
+        tables => format!(
+            "{}: {} of {tables} tables, {} of {}",
+            copy.step,
+            copy.tables_done,
+            bytes(copy.bytes_done),
+            bytes(copy.bytes)
+        ),
+    }
+}
+
+pub fn nodes<'a>(nodes: impl Iterator<Item = &'a NodeStatus>, status: &Status) -> String {
+    let row = |node: &NodeStatus| {
+        let state = match node.up {
+            _ if !node.role.is_node() => "-",
+            false => "down",
+            true if status.leader.as_ref() == Some(&node.name) => "leader",
+            true if node.draining => "draining",
+            true if node.role == syncline_common::identity::Role::Coordinator && !node.voter => "learner",
+            true => "up",
+        };
+        let links = or_dash((node.links > 0).then_some(node.links), |links| links.to_string());
+        [node.name.to_string(), node.role.to_string(), state.into(), or_dash(node.address.clone(), String::from), links]
+    };
+    table(["NODE", "ROLE", "STATE", "ADDRESS", "LINKS"], nodes.map(row))
+}
+
+pub fn status(status: &Status) -> String {
+    let up = status.nodes.iter().filter(|node| node.up).count();
+    let mut text = match &status.leader {
+        Some(leader) => format!("{up} of {} nodes are up, led by {leader}", status.nodes.len()),
+        None => "no coordinator leads: links go on as they are placed, and commands must wait".into(),
+    };
+    if status.leader.is_some() && up < status.nodes.len() {
+        text += &format!("\n\n{}", nodes(status.nodes.iter().filter(|node| !node.up), status));
+    }
+    if status.links.is_empty() {
+        return text + "\n\nno link is defined";
+    }
+    let row = |link: &LinkStatus| {
+        [
+            link.name.to_string(),
+            word(&link.state),
+            or_dash(link.lag_seconds, seconds),
+            or_dash(link.lag_bytes, bytes),
+            or_dash(link.retained_bytes, bytes),
+            format!("{:.0}", link.changes_per_second),
+            or_dash(link.slowest_stage, |stage| word(&stage)),
+        ]
+    };
+    text += &format!(
+        "\n\n{}",
+        table(["LINK", "STATE", "LAG", "BEHIND", "RETAINED", "CHANGES/S", "SLOWEST"], status.links.iter().map(row))
+    );
+    for link in &status.links {
+        let lines =
+            [("copy", link.copy.as_ref().map(copy)), ("error", link.error.clone()), ("remedy", link.remedy.clone())];
+        let lines: Vec<_> =
+            lines.into_iter().chain(link.notes.iter().map(|note| ("note", Some(note.clone())))).collect();
+        for (number, (label, line)) in lines.into_iter().filter_map(|(label, line)| Some((label, line?))).enumerate() {
+            let heading = if number == 0 { format!("\n\n{}", link.name) } else { String::new() };
+            let _ = write!(text, "{heading}\n  {label}: {}", line.replace('\n', "\n  "));
+        }
+    }
+    text
+}

@@ -1,0 +1,167 @@
+//! How the columns that the source sends fit a target table, and how a row is found there. No I/O.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use syncline_common::change::{Form, SentColumn, Shape};
+use syncline_common::pg::catalog::{Column, Filled};
+use syncline_common::pg::quote;
+use syncline_common::pg::types::{TEXT, TEXT_ARRAY};
+
+use crate::target::table::{KeyColumn, Target};
+
+/// Built-in types for which identical values are equal, and an index can say so:
+/// the integers, text, varchar, uuid, date, the timestamps and numeric.
+const COMPARABLE: [u32; 10] = [20, 21, 23, 25, 1043, 2950, 1082, 1114, 1184, 1700];
+/// How many such columns narrow the search for a row that has no key.
+const NARROWING_COLUMNS: usize = 3;
+
+/// How a parameter becomes a value of its column's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Conversion {
+    /// It has that type.
+    None,
+    /// It is that type's text.
+    FromText,
+    /// It has the source's type, which differs. Going by way of text refuses what a cast would round.
+    ViaText,
+}
+
+#[derive(Debug)]
+pub struct Bound {
+    /// Quoted.
+    pub name: String,
+    pub form: Form,
+    pub parameter_type: u32,
+    /// None if the parameter is an array itself.
+    pub array_type: Option<u32>,
+    pub conversion: Conversion,
+    /// The type under any domains, with no length. A cast to a type with a length would cut values short in silence.
+    pub base: String,
+    pub is_domain: bool,
+    pub is_array: bool,
+    pub declared: String,
+    pub filled: Filled,
+}
+
+impl Bound {
+    /// The value that the parameter or column `given` stands for.
+    pub fn value(&self, given: &str) -> String {
+        match self.conversion {
+            Conversion::None => given.into(),
+            Conversion::FromText => format!("{given}::{}", self.base),
+            Conversion::ViaText => {
+                format!("(CASE WHEN {given} IS NOT NULL THEN pg_catalog.format('%s', {given}) END)::{}", self.base)
+            }
+        }
+    }
+
+    /// The column of table `t`, in a form that operators resolve for.
+    pub fn stored(&self) -> String {
+        if self.is_domain { format!("t.{}::{}", self.name, self.base) } else { format!("t.{}", self.name) }
+    }
+}
+
+#[derive(Debug)]
+pub enum Finder {
+    /// By a unique index, whose operators come with each column unless it is no B-tree.
+    Key(Vec<Option<BTreeMap<u8, String>>>),
+    /// Any one row whose identifying columns print the same. Equality will not do: some types have none, and others
+    /// call different values equal. The columns listed narrow the search first.
+    Image { narrowing: Vec<usize>, indexed: bool },
+}
+
+/// Columns are numbered as in the shape.
+#[derive(Debug)]
+pub struct Mapping {
+    /// Tells this mapping's statements from others'.
+    pub serial: u32,
+    pub shape: Shape,
+    pub target: Arc<Target>,
+    pub columns: Vec<Bound>,
+    /// The columns by which a row is found.
+    pub key: Vec<usize>,
+    pub finder: Finder,
+    /// The columns that an insert sets.
+    pub written: Vec<usize>,
+    /// Whether the target has columns of its own, whose values an update must keep.
+    pub has_extras: bool,
+}
+
+impl Mapping {
+    pub fn new(serial: u32, shape: Shape, target: Arc<Target>) -> Result<Self, String> {
+        let own_column = |sent: &SentColumn| {
+            target
+                .table
+                .column(&sent.name)
+                .ok_or_else(|| format!("it has no column {} on the target", quote::shown(&sent.name)))
+        };
+        let own: Vec<&Column> = shape.columns.iter().map(own_column).collect::<Result<_, _>>()?;
+        let columns = shape.columns.iter().zip(&own).map(|(sent, own)| bind(sent, own, &target));
+        let columns: Vec<Bound> = columns.collect::<Option<_>>().ok_or("one of its types is unknown on the target")?;
+        let identifying: Vec<usize> = (0..own.len()).filter(|at| shape.columns[*at].identifies).collect();
+        // A null in a unique index names no row. The source's own key holds none.
+        let usable = |part: &KeyColumn| {
+            identifying
+                .iter()
+                .copied()
+                .find(|at| own[*at].number == part.number && (own[*at].not_null || !shape.full_identity))
+        };
+        let found =
+            target.traits.keys.iter().find_map(|key| Some((key.iter().map(usable).collect::<Option<Vec<_>>>()?, key)));
+        let (key, finder) = match found {
+            Some((key, parts)) => (key, Finder::Key(parts.iter().map(|part| part.operators.clone()).collect())),
+            None => {
+                // A declared scale or precision could have rounded the stored value.
+                let comparable = |at: &usize| {
+                    let (own, sent) = (own[*at], &shape.columns[*at]);
+                    COMPARABLE.contains(&own.type_id)
+                        && (own.modifier < 0 || (own.type_id, own.modifier) == (sent.type_id, sent.modifier))
+                };
+                let is_indexed = |at: &usize| target.traits.indexed.contains(&own[*at].number);
+                let mut narrowing: Vec<usize> = identifying.iter().copied().filter(comparable).collect();
+                narrowing.sort_by_key(|at| !is_indexed(at));
+                narrowing.truncate(NARROWING_COLUMNS);
+                let indexed = narrowing.first().is_some_and(is_indexed);
+                (identifying, Finder::Image { narrowing, indexed })
+            }
+        };
+        let written: Vec<usize> = (0..own.len()).filter(|at| !own[*at].generated()).collect();
+        let has_extras = target.table.columns.iter().filter(|column| !column.generated()).count() > written.len();
+        Ok(Self { serial, shape, target, columns, key, finder, written, has_extras })
+    }
+
+    pub fn width(&self) -> usize {
+        self.columns.len()
+    }
+
+    pub fn names(&self, columns: &[usize]) -> String {
+        quote::join(columns.iter().map(|at| &self.columns[*at].name), ", ")
+    }
+
+    /// Whether these columns can be passed as one array each.
+    pub fn takes_arrays(&self, columns: &[usize]) -> bool {
+        !columns.is_empty() && columns.iter().all(|at| self.columns[*at].array_type.is_some())
+    }
+}
+
+fn bind(sent: &SentColumn, own: &Column, target: &Target) -> Option<Bound> {
+    let (base_id, base) = target.types.base(own.type_id)?;
+    let (conversion, parameter_type, array_type) = match sent.form {
+        Form::Text => (Conversion::FromText, TEXT, Some(TEXT_ARRAY)),
+        Form::Binary(id) if target.types.binary_as(own.type_id) == Some(id) => (Conversion::None, base_id, base.array),
+        Form::Binary(id) => (Conversion::ViaText, id, target.types.base(id)?.1.array),
+    };
+    Some(Bound {
+        name: quote::name(&own.name),
+        form: sent.form,
+        parameter_type,
+        array_type,
+        conversion,
+        base: base.sql.clone(),
+        is_domain: base_id != own.type_id,
+        is_array: base.array_of.is_some(),
+        declared: own.declared.clone(),
+        filled: own.filled,
+    })
+}

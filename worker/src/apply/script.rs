@@ -1,0 +1,211 @@
+//! A pipeline of statements, sent in one go, with the row count that each must give.
+
+use foldhash::HashMap;
+use syncline_common::pg::Wire;
+use syncline_common::pg::types::TEXT;
+use syncline_common::{Fault, Result};
+
+pub const COPY_DONE: &[u8] = b"c\0\0\0\x04";
+const EXECUTE: &[u8] = b"E\0\0\0\x09\0\0\0\0\0";
+const SYNC: &[u8] = b"S\0\0\0\x04";
+/// Each prepared statement holds some kilobytes on the server.
+const MAX_PREPARED: usize = 4096;
+const KEPT_BYTES: usize = 1 << 20;
+
+/// Appends a message of PostgreSQL's protocol.
+#[inline]
+pub fn message(out: &mut Vec<u8>, tag: u8, body: impl FnOnce(&mut Vec<u8>)) {
+    out.push(tag);
+    let start = out.len();
+    out.extend_from_slice(&[0; 4]);
+    body(out);
+    let length = (out.len() - start) as u32;
+    out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+}
+
+/// Appends a value as parameters, arrays and binary COPY all write one.
+#[inline]
+pub fn put_value(out: &mut Vec<u8>, value: Option<&[u8]>) {
+    out.extend_from_slice(&value.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
+    out.extend_from_slice(value.unwrap_or_default());
+}
+
+#[derive(Default)]
+pub struct Statement {
+    pub sql: String,
+    pub types: Vec<u32>,
+}
+
+/// What a statement is for, so that its failure can be traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// The link's own bookkeeping.
+    Link,
+    /// The check that the folded tables are as they were described.
+    Assumptions,
+    /// Folded changes to the source's table of this id.
+    Folded(u32),
+    /// The record with this number in the chunk.
+    Record(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Check {
+    pub origin: Origin,
+    pub rows: Option<u64>,
+}
+
+impl Origin {
+    pub fn any(self) -> Check {
+        Check { origin: self, rows: None }
+    }
+
+    pub fn rows(self, rows: usize) -> Check {
+        Check { origin: self, rows: Some(rows as u64) }
+    }
+}
+
+#[derive(Debug)]
+pub enum Cause {
+    Fault(Fault),
+    WrongCount,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub origin: Origin,
+    pub cause: Cause,
+}
+
+#[derive(Default)]
+pub struct Script {
+    out: Vec<u8>,
+    checks: Vec<Check>,
+    /// The name of each statement that the session has prepared, by what its maker calls it.
+    prepared: HashMap<Box<[u8]>, Box<str>>,
+}
+
+impl Script {
+    /// Adds a statement that is prepared once. `parameters` appends `count` binary values with `put_value`.
+    #[inline]
+    pub fn execute(
+        &mut self,
+        key: &[u8],
+        make: impl FnOnce() -> Statement,
+        count: usize,
+        parameters: impl FnOnce(&mut Vec<u8>),
+        check: Check,
+    ) {
+        if let Some(name) = self.prepared.get(key) {
+            bind(&mut self.out, name, count, parameters);
+        } else {
+            if self.prepared.len() >= MAX_PREPARED {
+                self.once("DEALLOCATE ALL", &[], Origin::Link.any());
+                self.prepared.clear();
+            }
+            let name = format!("s{}", self.prepared.len());
+            parse(&mut self.out, &name, &make());
+            bind(&mut self.out, &name, count, parameters);
+            self.prepared.insert(key.into(), name.into());
+        }
+        self.checks.push(check);
+    }
+
+    /// Adds a prepared statement whose parameters are text.
+    pub fn repeated(&mut self, sql: &str, parameters: &[&str], check: Check) {
+        let make = || Statement { sql: sql.into(), types: vec![TEXT; parameters.len()] };
+        self.execute(sql.as_bytes(), make, parameters.len(), |out| put_texts(out, parameters), check);
+    }
+
+    /// Adds a statement that is not worth preparing.
+    pub fn once(&mut self, sql: &str, parameters: &[&str], check: Check) {
+        parse(&mut self.out, "", &Statement { sql: sql.into(), types: vec![TEXT; parameters.len()] });
+        bind(&mut self.out, "", parameters.len(), |out| put_texts(out, parameters));
+        self.checks.push(check);
+    }
+
+    /// Adds statements that name the catalog without qualifying it.
+    pub fn pinned(&mut self, statements: impl FnOnce(&mut Self)) {
+        self.repeated("SET LOCAL search_path = pg_catalog, pg_temp", &[], Origin::Link.any());
+        statements(self);
+        self.repeated("SET LOCAL search_path TO DEFAULT", &[], Origin::Link.any());
+    }
+
+    /// Adds a piece of data for the COPY that was added last.
+    pub fn copy_data(&mut self, data: impl FnOnce(&mut Vec<u8>)) {
+        message(&mut self.out, b'd', data);
+    }
+
+    pub fn copy_done(&mut self) {
+        self.out.extend_from_slice(COPY_DONE);
+    }
+
+    /// Sends the statements, and checks their answers. Must not be cancelled, unless the session is dropped.
+    pub async fn run(&mut self, wire: &mut Wire) -> Result<(), Failure> {
+        self.out.extend_from_slice(SYNC);
+        let (checks, mut done, mut miscounted) = (&self.checks, 0, false);
+        let outcome = wire.exchange(&self.out, |answer| {
+            if answer.tag == b'C' && !miscounted {
+                let expected = checks.get(done).and_then(|check| check.rows);
+                miscounted = expected.is_some_and(|expected| row_count(answer.body) != Some(expected));
+                done += usize::from(!miscounted);
+            }
+            Ok(())
+        });
+        let outcome = outcome.await;
+        let origin = self.checks.get(done).map_or(Origin::Link, |check| check.origin);
+        self.out.clear();
+        self.out.shrink_to(KEPT_BYTES);
+        self.checks.clear();
+        match outcome {
+            _ if miscounted => Err(Failure { origin, cause: Cause::WrongCount }),
+            outcome => outcome.map_err(|fault| Failure { origin, cause: Cause::Fault(fault) }),
+        }
+    }
+
+    /// Rolls back, and forgets every statement: after an error the server skips those that were still to be prepared.
+    pub async fn abandon(&mut self, wire: &mut Wire) -> Result<()> {
+        *self = Self::default();
+        wire.row("ROLLBACK; DEALLOCATE ALL").await.map(drop)
+    }
+}
+
+fn put_texts(out: &mut Vec<u8>, texts: &[&str]) {
+    texts.iter().for_each(|text| put_value(out, Some(text.as_bytes())));
+}
+
+pub fn parse(out: &mut Vec<u8>, name: &str, statement: &Statement) {
+    message(out, b'P', |out| {
+        out.extend([name.as_bytes(), b"\0", statement.sql.as_bytes(), b"\0"].concat());
+        out.extend((statement.types.len() as u16).to_be_bytes());
+        out.extend(statement.types.iter().flat_map(|id| id.to_be_bytes()));
+    });
+}
+
+#[inline]
+fn bind(out: &mut Vec<u8>, name: &str, count: usize, parameters: impl FnOnce(&mut Vec<u8>)) {
+    message(out, b'B', |out| {
+        out.push(0);
+        out.extend_from_slice(name.as_bytes());
+        // The name's end, then one format for all parameters: binary.
+        out.extend_from_slice(&[0, 0, 1, 0, 1]);
+        out.extend_from_slice(&(count as u16).to_be_bytes());
+        parameters(out);
+        out.extend_from_slice(&[0, 0]);
+    });
+    out.extend_from_slice(EXECUTE);
+}
+
+/// The number that ends a command's tag.
+fn row_count(tag: &[u8]) -> Option<u64> {
+    std::str::from_utf8(tag.strip_suffix(b"\0")?.rsplit(|byte| *byte == b' ').next()?).ok()?.parse().ok()
+}
+
+/// The first value that a statement with binary parameters gives.
+pub async fn ask(wire: &mut Wire, statement: &Statement, values: &[Option<&[u8]>]) -> Result<Option<String>> {
+    let mut out = Vec::new();
+    parse(&mut out, "", statement);
+    bind(&mut out, "", values.len(), |out| values.iter().for_each(|value| put_value(out, *value)));
+    out.extend_from_slice(SYNC);
+    Ok(wire.first_row(&out).await?.into_iter().next().flatten())
+}

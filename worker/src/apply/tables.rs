@@ -1,0 +1,164 @@
+//! What import knows of each table: its record on the target, its description there, and a mapping for each shape.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use syncline_common::change::{Event, Form, Shape};
+use syncline_common::pg::catalog::Table;
+use syncline_common::pg::{Sql, Wire, quote};
+use syncline_common::{Fault, Position, Result, codec};
+
+use super::mapping::Mapping;
+use crate::target::stored::StoredTable;
+use crate::target::table::Target;
+
+/// What to do with the changes of one shape.
+pub struct Resolved {
+    pub table: u32,
+    /// Transactions that commit before this are in the table's copy. None means that it has not been copied.
+    pub snapshot: Option<Position>,
+    /// A fault counts only when a change of this shape is to be applied.
+    pub mapping: Result<Mapping>,
+}
+
+impl Resolved {
+    #[inline]
+    pub fn applies_at(&self, commit: Position) -> bool {
+        self.snapshot.is_some_and(|snapshot| commit >= snapshot)
+    }
+}
+
+/// A change to the link's record of a table. None forgets it.
+pub type Amendment = (u32, Option<StoredTable>);
+
+#[derive(Default)]
+pub struct Tables {
+    stored: BTreeMap<u32, StoredTable>,
+    shapes: HashMap<Box<[u8]>, Arc<Resolved>>,
+    /// Those that events have asked about, by their ids on the source.
+    targets: HashMap<u32, Option<Arc<Target>>>,
+    serial: u32,
+}
+
+impl Tables {
+    pub fn new(stored: BTreeMap<u32, StoredTable>) -> Self {
+        Self { stored, ..Self::default() }
+    }
+
+    pub fn get(&self, shape: &[u8]) -> Option<&Arc<Resolved>> {
+        self.shapes.get(shape)
+    }
+
+    /// Has a table, or all of them, looked up afresh.
+    pub fn doubt(&mut self, table: Option<u32>) {
+        self.shapes.retain(|_, resolved| table.is_some_and(|table| resolved.table != table));
+    }
+
+    pub fn amend(&mut self, (id, table): Amendment) {
+        self.doubt(Some(id));
+        match table {
+            Some(table) => self.stored.insert(id, table),
+            None => self.stored.remove(&id),
+        };
+    }
+
+    /// Looks up the shapes that are new, and the tables that `events` are about.
+    pub async fn learn(&mut self, wire: &mut Wire, shapes: BTreeSet<&[u8]>, events: BTreeSet<u32>) -> Result<()> {
+        let new = shapes.into_iter().filter(|shape| !self.shapes.contains_key(*shape));
+        let new: Vec<(&[u8], Shape)> = new.map(|bytes| Ok((bytes, codec::decode(bytes)?))).collect::<Result<_>>()?;
+        let ids: BTreeSet<u32> = new.iter().map(|(_, shape)| shape.table).chain(events).collect();
+        let (ids, names): (Vec<u32>, Vec<_>) =
+            ids.iter().filter_map(|id| Some((*id, &self.stored.get(id)?.source.name))).unzip();
+        self.targets.clear();
+        if !ids.is_empty() {
+            let forms = new.iter().flat_map(|(_, shape)| &shape.columns).map(|column| column.form);
+            let types = forms.filter_map(|form| if let Form::Binary(id) = form { Some(id) } else { None }).collect();
+            wire.run("SET search_path = pg_catalog, pg_temp").await?;
+            self.targets.extend(ids.into_iter().zip(Target::load(wire, &names, types).await?));
+            wire.run("RESET search_path").await?;
+        }
+        for (bytes, shape) in new {
+            self.serial += 1;
+            let (table, snapshot) = (shape.table, self.stored.get(&shape.table).and_then(|table| table.snapshot));
+            self.shapes.insert(bytes.into(), Arc::new(Resolved { table, snapshot, mapping: self.map(shape) }));
+        }
+        Ok(())
+    }
+
+    fn map(&self, shape: Shape) -> Result<Mapping> {
+        let gone = || Fault::Restart(format!("table {} is missing on the target", shape.name));
+        let (stored, target) =
+            self.stored.get(&shape.table).zip(self.targets.get(&shape.table).cloned().flatten()).ok_or_else(gone)?;
+        let (table, source) = (stored.source.name.to_string(), &stored.source);
+        let retyped = shape.columns.iter().find(|sent| {
+            source
+                .column(&sent.name)
+                .is_some_and(|known| (known.type_id, known.modifier) != (sent.type_id, sent.modifier))
+        });
+        if shape.name != source.name {
+            return Err(Fault::SchemaChanged { table, change: format!("was renamed to {}", shape.name) });
+        } else if let Some(column) = retyped {
+            return Err(Fault::SchemaChanged {
+                table,
+                change: format!("has a new type for column {}", quote::shown(&column.name)),
+            });
+        }
+        Mapping::new(self.serial, shape, target).map_err(|cause| Fault::Mismatch { table, cause })
+    }
+
+    /// What follows from an event about a table, which committed at `commit`.
+    pub fn judge(&self, event: &Event, commit: Position) -> Result<Option<Amendment>> {
+        let Some(id) = event.table() else { return Ok(None) };
+        let stored = self.stored.get(&id);
+        let Some((stored, snapshot)) = stored.and_then(|stored| Some((stored, stored.snapshot?))) else {
+            let pending = |table: &Table| StoredTable { source: table.clone(), snapshot: None, loading: false };
+            return Ok(if let Event::Defined(table) = event { Some((id, Some(pending(table)))) } else { None });
+        };
+        let table = stored.source.name.to_string();
+        let change = match (event, self.targets.get(&id).cloned().flatten()) {
+            _ if commit < snapshot => return Ok(None),
+            (Event::Unlinked { .. }, _) | (Event::Dropped { .. }, None) => return Ok(Some((id, None))),
+            (_, None) => return Err(Fault::Restart(format!("table {table} is missing on the target"))),
+            (Event::Defined(now), Some(target)) => match unfollowable(&stored.source, now) {
+                Some(change) => change,
+                None => {
+                    let misfits = target.misfits(now, |column| stored.source.column(&column.name).is_some());
+                    return match misfits.is_empty() {
+                        true => Ok(Some((id, Some(StoredTable { source: now.clone(), ..stored.clone() })))),
+                        false => {
+                            Err(Fault::Mismatch { table, cause: format!("on the target, {}", misfits.join("; ")) })
+                        }
+                    };
+                }
+            },
+            (Event::Dropped { .. }, _) => "was dropped".into(),
+            _ => "was taken out of the link's publication".into(),
+        };
+        Err(Fault::SchemaChanged { table, change })
+    }
+}
+
+/// How a table has changed, if that changed rows without logging them, or what they are called.
+fn unfollowable(before: &Table, now: &Table) -> Option<String> {
+    if before.name != now.name {
+        return Some(format!("was renamed to {}", now.name));
+    }
+    now.columns.iter().find_map(|column| {
+        let (name, earlier) =
+            (quote::shown(&column.name), before.columns.iter().find(|earlier| earlier.number == column.number));
+        match earlier {
+            Some(earlier) if earlier.name != column.name => Some(format!("had a column renamed to {name}")),
+            Some(earlier) if (earlier.type_id, earlier.modifier) != (column.type_id, column.modifier) => {
+                Some(format!("has a new type for column {name}"))
+            }
+            Some(earlier) if earlier.version != column.version && before.file != now.file => {
+                Some(format!("was rewritten when column {name} was altered"))
+            }
+            None if column.backfilled || before.file != now.file || before.column(&column.name).is_some() => {
+                Some(format!("gained a column {name} whose values are not in the log"))
+            }
+            _ => None,
+        }
+    })
+}

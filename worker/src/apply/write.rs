@@ -1,0 +1,253 @@
+//! Turning changes into statements: one by one, which is ordered replay, or many at a time.
+
+use syncline_common::change::{Change, Row, Value};
+use syncline_common::codec::Malformed;
+
+use super::mapping::{Finder, Mapping};
+use super::script::{Check, Origin, Script, Statement, put_value};
+use super::sql;
+
+/// Fewer rows than this are not worth a statement for the set.
+const LEAST_SET: usize = 6;
+const LEAST_COPY: usize = 32;
+/// The size of one statement's arrays, and of one piece of a COPY.
+const PIECE_BYTES: usize = 512 << 10;
+const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+
+const NO_VALUE: Malformed = Malformed("a change lacks a value that is needed to apply it");
+
+/// What a statement does, for telling prepared statements apart.
+#[derive(Clone, Copy, PartialEq)]
+enum Verb {
+    Insert,
+    Update,
+    Delete,
+}
+
+/// Scratch space, so that no row costs an allocation.
+#[derive(Default)]
+pub struct Writer<'a> {
+    new: Vec<Value<'a>>,
+    old: Vec<Value<'a>>,
+    set: Vec<usize>,
+    nulls: Vec<usize>,
+    name: Vec<u8>,
+}
+
+fn name_statement(name: &mut Vec<u8>, mapping: &Mapping, verb: Verb, set_wise: bool, lists: [&[usize]; 2]) {
+    name.clear();
+    name.extend_from_slice(&[0, verb as u8, set_wise.into()]);
+    name.extend_from_slice(&mapping.serial.to_be_bytes());
+    for list in lists {
+        name.extend(list.iter().chain(&[usize::MAX]).flat_map(|at| (*at as u16).to_be_bytes()));
+    }
+}
+
+fn statement(mapping: &Mapping, verb: Verb, set: &[usize], nulls: &[usize], set_wise: bool) -> Statement {
+    match verb {
+        Verb::Insert => sql::insert(mapping, set_wise),
+        Verb::Update => sql::update(mapping, set, nulls, set_wise),
+        Verb::Delete => sql::delete(mapping, nulls, set_wise),
+    }
+}
+
+impl<'a> Writer<'a> {
+    /// Adds one change as one statement.
+    pub fn change(
+        &mut self,
+        script: &mut Script,
+        mapping: &Mapping,
+        change: Change<'a>,
+        origin: Origin,
+    ) -> Result<(), Malformed> {
+        let (verb, old, new) = match change {
+            Change::Insert { new } => (Verb::Insert, None, Some(new)),
+            Change::Update { old, new } => (Verb::Update, Some(old.unwrap_or(new)), Some(new)),
+            Change::Delete { old } => (Verb::Delete, Some(old), None),
+        };
+        self.set.clear();
+        if let Some(new) = new {
+            new.split(mapping.width(), &mut self.new)?;
+            self.set.extend(mapping.written.iter().filter(|at| self.new[**at] != Value::Unchanged));
+            if verb == Verb::Insert && self.set.len() != mapping.written.len() {
+                return Err(NO_VALUE);
+            }
+        }
+        // A trigger may turn an insert away, so only the other two must find their row.
+        self.row(script, mapping, verb, old, if verb == Verb::Insert { origin.any() } else { origin.rows(1) })
+    }
+
+    /// Takes the columns in `set` from `new`, and the key from `old`.
+    fn row(
+        &mut self,
+        script: &mut Script,
+        mapping: &Mapping,
+        verb: Verb,
+        old: Option<Row<'a>>,
+        check: Check,
+    ) -> Result<(), Malformed> {
+        let key = if old.is_some() { &mapping.key[..] } else { &[] };
+        self.nulls.clear();
+        if let Some(old) = old {
+            old.split(mapping.width(), &mut self.old)?;
+            // With no identity at all, any row would match.
+            if key.iter().any(|at| self.old[*at] == Value::Unchanged)
+                || (key.is_empty() && !mapping.shape.full_identity)
+            {
+                return Err(NO_VALUE);
+            } else if let Finder::Image { narrowing, .. } = &mapping.finder {
+                self.nulls.extend(narrowing.iter().filter(|at| self.old[**at] == Value::Null));
+            }
+        }
+        name_statement(&mut self.name, mapping, verb, false, [&self.set, &self.nulls]);
+        let values = self.set.iter().map(|at| self.new[*at]).chain(key.iter().map(|at| self.old[*at]));
+        let make = || statement(mapping, verb, &self.set, &self.nulls, false);
+        script.execute(
+            &self.name,
+            make,
+            self.set.len() + key.len(),
+            |out| values.for_each(|value| put_value(out, value.bytes())),
+            check,
+        );
+        Ok(())
+    }
+
+    pub fn inserts(&mut self, script: &mut Script, mapping: &Mapping, rows: &[Row<'a>]) -> Result<(), Malformed> {
+        let origin = Origin::Folded(mapping.shape.table);
+        let Some((sql, binary)) = (rows.len() >= LEAST_COPY).then(|| sql::copy(mapping)).flatten() else {
+            return self.set_wise(script, mapping, Verb::Insert, &mapping.written, rows, true);
+        };
+        script.once(&sql, &[], origin.rows(rows.len()));
+        if binary {
+            script.copy_data(|out| out.extend_from_slice(COPY_HEADER));
+        }
+        let (mut rows, mut outcome) = (rows.iter().peekable(), Ok(()));
+        while outcome.is_ok() && rows.peek().is_some() {
+            script.copy_data(|out| {
+                let full = out.len() + PIECE_BYTES;
+                while let Some(row) = rows.next_if(|_| outcome.is_ok() && out.len() < full) {
+                    outcome = row
+                        .split(mapping.width(), &mut self.new)
+                        .and_then(|()| copy_row(out, mapping, &self.new, binary));
+                }
+            });
+        }
+        script.copy_done();
+        outcome
+    }
+
+    /// Updates rows in place. `set` names the columns that they all have values for.
+    pub fn updates(
+        &mut self,
+        script: &mut Script,
+        mapping: &Mapping,
+        set: &[usize],
+        rows: &[Row<'a>],
+    ) -> Result<(), Malformed> {
+        self.set_wise(script, mapping, Verb::Update, set, rows, true)
+    }
+
+    pub fn deletes(&mut self, script: &mut Script, mapping: &Mapping, rows: &[Row<'a>]) -> Result<(), Malformed> {
+        self.set_wise(script, mapping, Verb::Delete, &[], rows, true)
+    }
+
+    /// Checks that the target has none of these rows' keys.
+    pub fn absences(&mut self, script: &mut Script, mapping: &Mapping, rows: &[Row<'a>]) -> Result<(), Malformed> {
+        self.set_wise(script, mapping, Verb::Update, &[], rows, false)
+    }
+
+    fn set_wise(
+        &mut self,
+        script: &mut Script,
+        mapping: &Mapping,
+        verb: Verb,
+        set: &[usize],
+        rows: &[Row<'a>],
+        found: bool,
+    ) -> Result<(), Malformed> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let check = |rows: usize| Origin::Folded(mapping.shape.table).rows(if found { rows } else { 0 });
+        let columns: Vec<usize> =
+            set.iter().chain(if verb == Verb::Insert { &[][..] } else { &mapping.key }).copied().collect();
+        // Finding a set of rows that have no key reads the whole table, and tells rows apart by their place in it.
+        let by_image = verb != Verb::Insert && matches!(mapping.finder, Finder::Image { .. });
+        let scan_is_worse =
+            matches!(mapping.finder, Finder::Image { indexed: true, .. }) || mapping.target.table.partitioned;
+        if rows.len() < LEAST_SET || !mapping.takes_arrays(&columns) || (by_image && scan_is_worse) {
+            self.set.clear();
+            self.set.extend_from_slice(set);
+            return rows.iter().try_for_each(|row| {
+                row.split(mapping.width(), &mut self.new)?;
+                if set.iter().any(|at| self.new[*at] == Value::Unchanged) {
+                    return Err(NO_VALUE);
+                }
+                self.row(script, mapping, verb, (verb != Verb::Insert).then_some(*row), check(1))
+            });
+        }
+        name_statement(&mut self.name, mapping, verb, true, [set, &[]]);
+        let (mut arrays, mut count, mut bytes) = (vec![Vec::new(); columns.len()], 0, 0);
+        for (number, row) in rows.iter().enumerate() {
+            row.split(mapping.width(), &mut self.new)?;
+            for (array, at) in arrays.iter_mut().zip(&columns) {
+                put_value(array, needed(self.new[*at])?);
+            }
+            (count, bytes) = (count + 1, bytes + row.0.len());
+            if number + 1 == rows.len() || (bytes >= PIECE_BYTES && !by_image) {
+                let parameters = |out: &mut Vec<u8>| {
+                    for (array, at) in arrays.iter_mut().zip(&columns) {
+                        // Its length; one dimension, which may hold nulls; the elements' type; their number; the first index.
+                        let head =
+                            [20 + array.len() as u32, 1, 1, mapping.columns[*at].parameter_type, count as u32, 1];
+                        out.extend_from_slice(head.map(u32::to_be_bytes).as_flattened());
+                        out.append(array);
+                    }
+                };
+                script.execute(
+                    &self.name,
+                    || statement(mapping, verb, set, &[], true),
+                    columns.len(),
+                    parameters,
+                    check(count),
+                );
+                (count, bytes) = (0, 0);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn needed(value: Value<'_>) -> Result<Option<&[u8]>, Malformed> {
+    if value == Value::Unchanged { Err(NO_VALUE) } else { Ok(value.bytes()) }
+}
+
+#[inline]
+fn copy_row(out: &mut Vec<u8>, mapping: &Mapping, values: &[Value<'_>], binary: bool) -> Result<(), Malformed> {
+    if binary {
+        out.extend_from_slice(&(mapping.written.len() as u16).to_be_bytes());
+        return mapping.written.iter().try_for_each(|at| needed(values[*at]).map(|value| put_value(out, value)));
+    }
+    for at in &mapping.written {
+        let Some(mut text) = needed(values[*at])? else {
+            out.extend_from_slice(b"\\N\t");
+            continue;
+        };
+        while let Some(special) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r')) {
+            out.extend_from_slice(&text[..special]);
+            out.extend_from_slice(match text[special] {
+                b'\t' => b"\\t",
+                b'\n' => b"\\n",
+                b'\r' => b"\\r",
+                _ => b"\\\\",
+            });
+            text = &text[special + 1..];
+        }
+        out.extend_from_slice(text);
+        out.push(b'\t');
+    }
+    out.pop();
+    out.push(b'\n');
+    Ok(())
+}

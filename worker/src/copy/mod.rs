@@ -1,0 +1,190 @@
+//! The first copy, and the copy of any table that is added later.
+//!
+//! The target is checked and its tables are created before the source is touched, so a link that is refused leaves
+//! no slot behind. Each stage records what it has done on the target, and after a kill the same code does the rest.
+
+mod create;
+mod load;
+pub mod steps;
+
+use std::collections::BTreeSet;
+
+use syncline_common::change::Name;
+use syncline_common::definition::CopyRule;
+use syncline_common::host::Context;
+use syncline_common::pg::catalog::{self, Table};
+use syncline_common::pg::{Client, Sql, quote};
+use syncline_common::report::{CopyProgress, LinkState};
+use syncline_common::supply::{Offer, SchemaObject, Snapshot, ToAgent};
+use syncline_common::{Fault, Result, cores};
+
+use self::load::Load;
+use self::steps::Phase;
+use crate::apply::sequences;
+use crate::target::check::check;
+use crate::target::stored::{self, Stored};
+use crate::target::table::{Target, emptying};
+use crate::{Shared, import};
+
+/// Tables per transaction, well within the server's table of locks.
+const TABLES_AT_ONCE: usize = 200;
+const DURABLY: &str = "SET LOCAL synchronous_commit = on;";
+
+fn streams() -> usize {
+    cores().clamp(2, 8)
+}
+
+fn advance(shared: &Shared, change: impl FnOnce(&mut CopyProgress)) {
+    shared.progress.send_modify(|progress| {
+        progress.state = LinkState::Copying;
+        change(progress.copy.get_or_insert_default());
+    });
+}
+
+fn begin_step(shared: &Shared, step: &str) {
+    tracing::info!("first copy: {step}");
+    advance(shared, |copy| copy.step = step.into());
+}
+
+/// Does all but the late steps.
+pub async fn run(shared: &Shared, mut stored: Stored) -> Result<()> {
+    let context = &*shared.context;
+    let mut client = create::connect(context).await?;
+    if stored.steps.values().any(|step| step.phase == Phase::Early) {
+        stored = create::run(context, &mut client, Phase::Early, 1).await?;
+    }
+    if stored.position.is_none() || stored.tables.values().any(|table| table.snapshot.is_none()) {
+        stored = prepare(shared, &mut client, &stored).await?;
+        copy_rows(shared, &mut client, &stored).await?;
+    }
+    begin_step(shared, "building indexes");
+    create::run(context, &mut client, Phase::Index, streams()).await?;
+    advance(shared, |copy| copy.step = "analyzing".into());
+    create::run(context, &mut client, Phase::Analyze, streams()).await?;
+    advance(shared, |copy| copy.step = "catching up".into());
+    Ok(())
+}
+
+/// Runs the late steps.
+pub async fn finish(shared: &Shared) -> Result<()> {
+    advance(shared, |copy| copy.step = "adding foreign keys and triggers".into());
+    let stored = create::run(&shared.context, &mut create::connect(&shared.context).await?, Phase::Late, 1).await?;
+    shared.progress.send_modify(|progress| progress.notes = stored.notes);
+    Ok(())
+}
+
+/// Forgets the link on the target. Its tables stay, and those that still lack their indexes get them if they can.
+pub async fn abandon(context: &Context) -> Result<()> {
+    let (mut client, lease) = (context.server()?.client().await?, context.lease());
+    if !lease.take(&mut client).await? {
+        return Ok(());
+    }
+    for phase in [Phase::Index, Phase::Late] {
+        match create::run(context, &mut client, phase, 1).await {
+            Err(fault @ Fault::Creation { .. }) => tracing::warn!(%fault, "an unfinished copy is left as it is"),
+            outcome => drop(outcome?),
+        }
+    }
+    client.run("BEGIN").await?;
+    lease.withdraw(&mut client, stored::REMOVAL).await?;
+    client.run("COMMIT").await
+}
+
+/// `start --init` and `copy = "none"` speak for the tables that were there at the start, and for no later one.
+fn rule(context: &Context, stored: &Stored) -> CopyRule {
+    let (assignment, first) = (context.assignment(), stored.position.is_none());
+    match assignment.definition.copy {
+        CopyRule::Append => CopyRule::Append,
+        _ if assignment.replace && first => CopyRule::Replace,
+        CopyRule::None if !first => CopyRule::Empty,
+        rule => rule,
+    }
+}
+
+/// Checks the target, records the tables to be copied, and creates those that are missing.
+async fn prepare(shared: &Shared, client: &mut Client, stored: &Stored) -> Result<Stored> {
+    let (context, lease) = (&*shared.context, shared.context.lease());
+    let offer: Offer = shared.ask(ToAgent::Describe).await?;
+    let first = stored.position.is_none();
+    let findings = check(client, Some(&offer), rule(context, stored), &lease.link).await?;
+    if !findings.unmet.is_empty() {
+        return Err(Fault::Unmet(findings.unmet));
+    }
+    let mut steps = Vec::new();
+    if findings.missing {
+        begin_step(shared, "creating tables");
+        let objects: Vec<SchemaObject> = shared.ask(ToAgent::Schema).await?;
+        let names: Vec<&Name> = objects.iter().filter_map(|object| object.relation.as_ref()).collect();
+        let found = names.iter().zip(catalog::find(client, &names).await?);
+        let existing: BTreeSet<&Name> = found.filter_map(|(name, found)| found.map(|_| *name)).collect();
+        steps = steps::plan(&objects, |name| existing.contains(name), first);
+    }
+    let mut statements = String::new();
+    let offered: BTreeSet<u32> = offer.tables.iter().map(|table| table.id).collect();
+    for (id, _) in stored.tables.iter().filter(|(id, table)| table.snapshot.is_none() && !offered.contains(id)) {
+        statements += &stored::forget_table(&lease.link, *id);
+    }
+    for table in &offer.tables {
+        let own = stored.tables.get(&table.id);
+        if own.is_none_or(|own| own.snapshot.is_none()) {
+            statements += &stored::put_table(&lease.link, table, None, own.is_some_and(|own| own.loading));
+        }
+    }
+    client.run("BEGIN").await?;
+    lease.enrol(client, stored::SCHEMA).await?;
+    client.run(&format!("{statements} {} COMMIT", create::store(&lease.link, &steps))).await?;
+    create::run(context, client, Phase::Early, 1).await
+}
+
+async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored) -> Result<()> {
+    let (rule, link) = (rule(&shared.context, stored), shared.context.lease().link);
+    advance(shared, |copy| copy.step = "taking a snapshot".into());
+    // The snapshot lasts for as long as this stream is open.
+    let mut holder = shared.open(ToAgent::Snapshot).await?;
+    let snapshot: Snapshot = holder.incoming.receive().await?;
+    let unforeseen =
+        |table: &Table| stored.tables.get(&table.id).is_none_or(|own| own.snapshot.is_none() && own.source != *table);
+    if snapshot.offer.tables.iter().any(unforeseen) {
+        return Err(Fault::Restart("the source's tables changed before the snapshot".into()));
+    }
+    let position = stored.position.unwrap_or(snapshot.position);
+    let sources: Vec<_> = snapshot
+        .offer
+        .tables
+        .iter()
+        .zip(&snapshot.sizes)
+        .filter(|(table, _)| stored.tables[&table.id].snapshot.is_none())
+        .collect();
+    let targets =
+        Target::load(client, &sources.iter().map(|(table, _)| &table.name).collect::<Vec<_>>(), Vec::new()).await?;
+    let (mut loads, mut to_empty, mut statements) = (Vec::new(), Vec::new(), String::new());
+    for ((source, size), target) in sources.iter().zip(&targets) {
+        let missing =
+            || Fault::Mismatch { table: source.name.to_string(), cause: "it is missing on the target".into() };
+        let target = target.as_deref().ok_or_else(missing)?;
+        if rule == CopyRule::None {
+            statements += &stored::put_table(&link, source, Some(snapshot.position), false);
+            continue;
+        }
+        statements += &stored::put_table(&link, source, None, rule != CopyRule::Append);
+        to_empty.extend((rule == CopyRule::Replace || stored.tables[&source.id].loading).then_some(target));
+        loads.push(Load { source, size: **size, target });
+    }
+    let analyses: Vec<_> =
+        loads.iter().filter(|load| load.size.blocks > 0).map(|load| steps::analyze(&load.source.name)).collect();
+    let analyses: Vec<_> =
+        analyses.into_iter().filter(|step| !stored.steps.values().any(|known| known == step)).collect();
+    let record =
+        format!("UPDATE syncline.target_links SET position = '{position}' WHERE link = {};", quote::literal(&link));
+    client.value(sequences::SET, &[&sequences::argument(&snapshot.sequences)]).await?;
+    client.run(&format!("{DURABLY} {record} {statements} {}", create::store(&link, &analyses))).await?;
+    import::establish(shared, position).await?;
+
+    for targets in to_empty.chunks(TABLES_AT_ONCE) {
+        client.run(&format!("SET LOCAL session_replication_role = replica; {}", emptying(targets).join(";"))).await?;
+    }
+    let (tables, bytes) = (loads.len() as u64, loads.iter().map(|load| load.size.bytes).sum());
+    advance(shared, |copy| *copy = CopyProgress { tables, bytes, ..CopyProgress::default() });
+    begin_step(shared, "copying rows");
+    load::run(shared, &snapshot, &loads, streams(), rule == CopyRule::Append).await
+}

@@ -1,0 +1,174 @@
+//! Which of the source's objects the target needs, and when. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use syncline_common::change::Name;
+use syncline_common::pg::quote;
+use syncline_common::supply::SchemaObject;
+
+/// What `pg_dump` puts after the rows.
+const AFTER_ROWS: [&str; 10] = [
+    "INDEX",
+    "CONSTRAINT",
+    "INDEX ATTACH",
+    "CHECK CONSTRAINT",
+    "FK CONSTRAINT",
+    "TRIGGER",
+    "RULE",
+    "POLICY",
+    "ROW SECURITY",
+    "STATISTICS",
+];
+/// Other objects that are part of a table.
+const PARTS: [&str; 5] = ["DEFAULT", "TABLE ATTACH", "SEQUENCE OWNED BY", "SEQUENCE", "COMMENT"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// Before the rows, in order.
+    Early,
+    /// After the rows, side by side.
+    Index,
+    Analyze,
+    /// Once import has passed every table's snapshot, in order.
+    Late,
+}
+
+/// What follows if a step fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Need {
+    /// The link stops.
+    Essential,
+    /// `status` names it.
+    Wanted,
+    Incidental,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub phase: Phase,
+    pub need: Need,
+    pub object: String,
+    pub sql: String,
+}
+
+pub fn analyze(table: &Name) -> Step {
+    Step {
+        phase: Phase::Analyze,
+        need: Need::Wanted,
+        object: format!("statistics of {table}"),
+        sql: format!("ANALYZE {}", table.sql()),
+    }
+}
+
+/// A table that the target already has is the user's own design, so it gets none of its source's indexes,
+/// constraints or triggers. Unless `whole_schema`, only what the missing linked relations need is created.
+pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool, whole_schema: bool) -> Vec<Step> {
+    let by_id: BTreeMap<u32, &SchemaObject> = objects.iter().map(|object| (object.id, object)).collect();
+    let present = |object: &SchemaObject| object.relation.as_ref().is_some_and(&exists);
+    let mut needed = BTreeSet::<u32>::new();
+    for object in objects.iter().rev().filter(|object| !present(object)) {
+        if object.linked || needed.contains(&object.id) {
+            needed.extend([object.id].iter().chain(&object.depends_on));
+        }
+    }
+    let (mut steps, mut created, mut postponed, mut after_rows) = (Vec::new(), BTreeSet::new(), BTreeSet::new(), false);
+    for object in objects {
+        let kind = object.kind.as_str();
+        after_rows |= AFTER_ROWS.contains(&kind);
+        let depends_on = || object.depends_on.iter().filter_map(|id| by_id.get(id).copied());
+        let tables: Vec<_> =
+            depends_on().filter(|other| other.relation.is_some() && other.kind != "SEQUENCE").collect();
+        let is_part =
+            (AFTER_ROWS.contains(&kind) || PARTS.contains(&kind)) && !(kind == "SEQUENCE" && tables.is_empty());
+        let wanted = match (is_part, tables.is_empty()) {
+            (true, false) => tables.iter().any(|table| created.contains(&table.id)),
+            (true, true) => depends_on().any(|other| created.contains(&other.id)),
+            (false, _) => whole_schema || needed.contains(&object.id),
+        };
+        if !wanted || present(object) {
+            continue;
+        }
+        created.insert(object.id);
+        let independent = !object.depends_on.iter().any(|id| postponed.contains(id));
+        let phase = match kind {
+            _ if !after_rows => Phase::Early,
+            "INDEX" | "CONSTRAINT" if independent => Phase::Index,
+            _ => Phase::Late,
+        };
+        postponed.extend((phase == Phase::Late).then_some(object.id));
+        let need = match kind {
+            "COMMENT" => Need::Incidental,
+            "TABLE" if object.linked => Need::Essential,
+            "CONSTRAINT" | "TABLE ATTACH" if tables.iter().any(|table| table.linked) => Need::Essential,
+            _ => Need::Wanted,
+        };
+        let place = if object.schema == "-" { String::new() } else { format!("{}.", object.schema) };
+        let name = quote::one_line(&format!("{} {place}{}", kind.to_lowercase(), object.tag));
+        steps.push(Step { phase, need, object: name, sql: without_replica_firing(object) });
+    }
+    steps
+}
+
+/// What a trigger or a rule did on the source arrives as rows, so it must not fire on import as well.
+fn without_replica_firing(object: &SchemaObject) -> String {
+    let firing = [" ENABLE ALWAYS ", " ENABLE REPLICA "];
+    match object.sql.rsplit_once("\nALTER TABLE ") {
+        Some((creation, last))
+            if ["TRIGGER", "RULE"].contains(&&*object.kind) && firing.iter().any(|f| last.contains(f)) =>
+        {
+            creation.into()
+        }
+        _ => object.sql.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn schema() -> Vec<SchemaObject> {
+        let objects: [(&str, &str, &[u32]); 10] = [
+            ("TYPE", "mood", &[]),
+            ("FUNCTION", "unrelated", &[]),
+            ("TABLE", "old", &[]),
+            ("TABLE", "new", &[0]),
+            ("SEQUENCE", "old_id_seq", &[2]),
+            ("DEFAULT", "old id", &[4, 2]),
+            ("CONSTRAINT", "new new_pkey", &[3]),
+            ("INDEX", "old_index", &[2]),
+            ("TRIGGER", "new audit", &[3]),
+            ("FK CONSTRAINT", "new fk", &[2, 3]),
+        ];
+        let object = |(id, (kind, tag, depends_on)): (u32, (&str, &str, &[u32]))| {
+            let relation = ["TABLE", "SEQUENCE"].contains(&kind).then(|| Name::new("s", tag));
+            let sql = "CREATE;\nALTER TABLE s.new ENABLE ALWAYS TRIGGER audit;\n".into();
+            let (kind, tag, schema, linked) = (kind.into(), tag.into(), "s".into(), relation.is_some());
+            SchemaObject { id, kind, schema, tag, relation, linked, depends_on: depends_on.into(), sql }
+        };
+        (0..).zip(objects).map(object).collect()
+    }
+
+    #[test]
+    fn an_existing_table_is_left_as_it_is() {
+        let steps = plan(&schema(), |name| name.name == "old", true);
+        let expected = [
+            ("type s.mood", Phase::Early, Need::Wanted),
+            ("function s.unrelated", Phase::Early, Need::Wanted),
+            ("table s.new", Phase::Early, Need::Essential),
+            ("constraint s.new new_pkey", Phase::Index, Need::Essential),
+            ("trigger s.new audit", Phase::Late, Need::Wanted),
+            ("fk constraint s.new fk", Phase::Late, Need::Wanted),
+        ];
+        assert_eq!(steps.iter().map(|step| (&*step.object, step.phase, step.need)).collect::<Vec<_>>(), expected);
+        assert_eq!(steps[4].sql, "CREATE;");
+    }
+
+    #[test]
+    fn a_later_table_brings_only_what_it_needs() {
+        let steps = plan(&schema(), |name| name.name != "new", false);
+        assert_eq!((steps.len(), &*steps[0].object, &*steps[1].object), (5, "type s.mood", "table s.new"));
+    }
+}

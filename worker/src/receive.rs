@@ -1,0 +1,77 @@
+//! From the agent into the import queue.
+//!
+//! Each connection starts after the queue's last whole transaction, because a new agent cuts its frames differently.
+//! If the queue does not cover the target's position, it starts there instead, and the queue is emptied only once
+//! the agent has agreed that it can serve that.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use syncline_common::frame::Frame;
+use syncline_common::queue::Queue;
+use syncline_common::supply::{Ack, ToAgent};
+use syncline_common::transport::{Incoming, Outgoing, Stream};
+use syncline_common::{Fault, Result, blocking, folder};
+
+use crate::Shared;
+use crate::progress::Progress;
+
+const ACK_PAUSE: Duration = Duration::from_millis(20);
+
+pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> {
+    let mut progress = shared.progress.subscribe();
+    let uncovered = |progress: &Progress| progress.applied.filter(|applied| !queue.extent().covers(*applied));
+    let _ = progress.wait_for(|progress| progress.applied.is_some() || queue.extent().span.is_some()).await;
+    let (refill, own) = (uncovered(&progress.borrow()), queue.clone());
+    let after = refill.or(blocking(move || own.drop_unfinished()).await?).unwrap_or_default();
+    let follow = async {
+        let disk = folder::disk_of(&shared.context.folder);
+        let Stream { mut incoming, mut outgoing } = shared.open(ToAgent::Follow { after, disk }).await?;
+        incoming.receive::<()>().await?;
+        if let Some(position) = refill {
+            let own = queue.clone();
+            blocking(move || own.restart_at(position)).await?;
+        }
+        shared.context.recovered("reception");
+        tokio::select! {
+            outcome = store(&mut incoming, queue) => outcome,
+            outcome = acknowledge(shared, &mut outgoing, queue) => outcome,
+        }
+    };
+    tokio::select! {
+        outcome = follow => outcome,
+        _ = progress.wait_for(|progress| uncovered(progress).is_some_and(|needed| Some(needed) != refill)) => {
+            Err(Fault::Restart("the target needs changes that the queue does not hold".into()))
+        }
+    }
+}
+
+async fn store(incoming: &mut Incoming, queue: &Queue) -> Result<Infallible> {
+    loop {
+        let frame = Frame::parse(incoming.receive_raw().await?)?;
+        if queue.extent().full {
+            queue.room().await;
+        }
+        queue.append(&frame)?;
+    }
+}
+
+async fn acknowledge(shared: &Shared, outgoing: &mut Outgoing, queue: &Queue) -> Result<Infallible> {
+    let (mut progress, mut extent, mut sent) = (shared.progress.subscribe(), queue.watch(), None);
+    loop {
+        let (applied, durable) = {
+            let progress = progress.borrow_and_update();
+            (progress.applied.unwrap_or_default(), progress.durable)
+        };
+        let ack = Ack { synced: extent.borrow_and_update().synced, applied, durable };
+        if sent.replace(ack) != Some(ack) {
+            outgoing.send(&ack).await?;
+        }
+        tokio::time::sleep(ACK_PAUSE).await;
+        tokio::select! {
+            _ = progress.changed() => {}
+            _ = extent.changed() => {}
+        }
+    }
+}

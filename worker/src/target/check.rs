@@ -1,0 +1,154 @@
+//! Everything that a link needs of its target, found at once and without changing anything.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use syncline_common::change::Name;
+use syncline_common::definition::CopyRule;
+use syncline_common::fault::Unmet;
+use syncline_common::pg::catalog::{self, Facts, Filled, Table};
+use syncline_common::pg::{Client, Sql, quote, to_json};
+use syncline_common::supply::Offer;
+use syncline_common::{Result, Side};
+
+use super::stored::Stored;
+use super::table::Target;
+
+/// Tables per statement, well within the server's table of locks.
+const TABLES_AT_ONCE: usize = 200;
+
+pub struct Findings {
+    pub unmet: Vec<Unmet>,
+    /// Whether tables or sequences are to be created.
+    pub missing: bool,
+}
+
+#[derive(Deserialize)]
+struct Rights {
+    kind: Option<char>,
+    schema_usable: bool,
+    schema_exists: bool,
+    may_create: bool,
+    may_write: bool,
+    filtered: bool,
+}
+
+/// `link` is the link's id, if it has one yet. With no offer, only the server and the role are checked.
+pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, link: &str) -> Result<Findings> {
+    let facts = catalog::facts(client).await?;
+    let mut unmet = facts.unmet(Side::Target);
+    if facts.major < syncline_common::pg::OLDEST_MAJOR {
+        return Ok(Findings { unmet, missing: false });
+    }
+    if !client.json::<bool>("SELECT has_parameter_privilege('session_replication_role', 'SET')::text", &[]).await? {
+        let role = quote::name(&facts.role);
+        let problem =
+            format!("role {role} may not set session_replication_role, which keeps triggers from firing twice");
+        unmet.push(Unmet::with_sql(
+            Side::Target,
+            problem,
+            format!("GRANT SET ON PARAMETER session_replication_role TO {role};"),
+        ));
+    }
+    let Some(offer) = offer else { return Ok(Findings { unmet, missing: false }) };
+    if offer.instance == facts.instance {
+        unmet.push(Unmet::with_advice(Side::Target, "it is the same database as the source", "Name another database."));
+        return Ok(Findings { unmet, missing: false });
+    }
+    let has_state = facts.may_keep_state
+        && client.value("SELECT to_regclass('syncline.target_tables')::text", &[]).await?.is_some();
+    let lease = syncline_common::pg::lease::Lease { side: Side::Target, link: link.into(), epoch: 0 };
+    let stored = if has_state { Stored::load(client, &lease).await? } else { Stored::default() };
+    let wanted: Vec<&Table> = offer
+        .tables
+        .iter()
+        .filter(|table| stored.tables.get(&table.id).is_none_or(|own| own.snapshot.is_none()))
+        .collect();
+    let names: Vec<&Name> = wanted.iter().map(|table| &table.name).chain(&offer.sequences).collect();
+    let rights: Vec<Rights> = client.json(include_str!("rights.sql"), &[&to_json(&names)]).await?;
+    for lack in names.iter().zip(&rights).filter_map(|(name, rights)| lacking(name, rights, &facts)) {
+        if !unmet.iter().any(|known| known.sql == lack.sql) {
+            unmet.push(lack);
+        }
+    }
+
+    let targets = Target::load(client, &names[..wanted.len()], Vec::new()).await?;
+    let mut must_be_empty = Vec::new();
+    for ((source, target), rights) in wanted.iter().zip(&targets).zip(&rights) {
+        let misfits = match target {
+            Some(target) => target.misfits(source, |column| offer.major >= 18 && column.filled == Filled::Stored),
+            None => rights.kind.map(|_| "it is not a table".into()).into_iter().collect(),
+        };
+        if !misfits.is_empty() {
+            let problem = format!("{} does not fit the source's table: {}", source.name, misfits.join("; "));
+            unmet.push(Unmet::with_advice(Side::Target, problem, "Alter it, or drop it to have it created."));
+        }
+        let ours = stored.tables.get(&source.id).is_some_and(|own| own.loading);
+        if rule == CopyRule::Empty && !ours && rights.may_write && rights.schema_usable && !rights.filtered {
+            must_be_empty.extend(target.as_ref().map(|target| &target.table));
+        }
+    }
+    unmet.extend(holding_rows(client, &must_be_empty).await?);
+    if has_state && rule != CopyRule::Append {
+        unmet.extend(claimed(client, link, &wanted).await?);
+    }
+    Ok(Findings { unmet, missing: rights.iter().any(|rights| rights.kind.is_none()) })
+}
+
+fn lacking(name: &Name, rights: &Rights, facts: &Facts) -> Option<Unmet> {
+    let (role, schema) = (quote::name(&facts.role), quote::name(&name.schema));
+    let grant =
+        |what: &str, sql: String| Some(Unmet::with_sql(Side::Target, format!("role {role} may not {what}"), sql));
+    match rights.kind {
+        None if !rights.may_create && !rights.schema_exists => Some(facts.needs_create(Side::Target)),
+        None if !rights.may_create || !rights.schema_usable => grant(
+            &format!("create tables in schema {schema}"),
+            format!("GRANT USAGE, CREATE ON SCHEMA {schema} TO {role};"),
+        ),
+        Some(_) if !rights.schema_usable || !rights.may_write => {
+            let usage = if rights.schema_usable {
+                String::new()
+            } else {
+                format!("GRANT USAGE ON SCHEMA {schema} TO {role}; ")
+            };
+            let what =
+                if rights.kind == Some('S') { "SELECT, UPDATE" } else { "SELECT, INSERT, UPDATE, DELETE, TRUNCATE" };
+            grant(&format!("write to {name}"), format!("{usage}GRANT {what} ON {} TO {role};", name.sql()))
+        }
+        Some(_) if rights.filtered => {
+            grant(&format!("pass the row security of {name}"), format!("ALTER ROLE {role} BYPASSRLS;"))
+        }
+        _ => None,
+    }
+}
+
+async fn holding_rows(client: &mut Client, tables: &[&Table]) -> Result<Vec<Unmet>> {
+    let mut unmet = Vec::new();
+    for tables in tables.chunks(TABLES_AT_ONCE) {
+        let probes = quote::join(tables.iter().map(|table| format!("EXISTS (SELECT FROM {})", table.only())), ",");
+        let holds: Vec<bool> = client.json(&format!("SELECT to_json(ARRAY[{probes}])::text"), &[]).await?;
+        unmet.extend(tables.iter().zip(holds).filter(|(_, holds)| *holds).map(|(table, _)| {
+            let advice = "Empty it, or set `copy` to \"replace\", \"append\" or \"none\" in a definition file.";
+            Unmet::with_advice(Side::Target, format!("table {} already holds rows", table.name), advice)
+        }));
+    }
+    Ok(unmet)
+}
+
+/// Two links from one source into one table would apply every change twice.
+async fn claimed(client: &mut Client, link: &str, wanted: &[&Table]) -> Result<Vec<Unmet>> {
+    let sql = "SELECT coalesce(json_agg(json_build_array(source -> 'name', link)), '[]')::text
+               FROM syncline.target_tables WHERE link <> $1";
+    let claims: BTreeMap<Name, String> = client.json::<Vec<_>>(sql, &[link]).await?.into_iter().collect();
+    let by_link: BTreeMap<&String, &Name> =
+        wanted.iter().filter_map(|table| Some((claims.get(&table.name)?, &table.name))).collect();
+    let unmet = |(other, name): (&String, &Name)| {
+        let advice = format!(
+            "Run that link from its own data folder, or drop it there. If that folder is gone, run\n\
+             DELETE FROM syncline.target_links WHERE link = {};\nhere, and drop slot and publication syncline_{other} on its source.",
+            quote::literal(other)
+        );
+        Unmet::with_advice(Side::Target, format!("table {name} is fed by another link, {other}"), advice)
+    };
+    Ok(by_link.into_iter().map(unmet).collect())
+}

@@ -1,0 +1,68 @@
+//! What a link keeps in the target's `syncline` schema.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use syncline_common::pg::catalog::{self, Table};
+use syncline_common::pg::lease::Lease;
+use syncline_common::pg::{Sql, quote, to_json};
+use syncline_common::report::Counts;
+use syncline_common::{Position, Result};
+
+use crate::copy::steps::{Phase, Step};
+
+pub const SCHEMA: &str = include_str!("schema.sql");
+pub const REMOVAL: &str = "DROP TABLE syncline.target_steps, syncline.target_tables, syncline.target_links";
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct StoredTable {
+    /// As the source last described it.
+    pub source: Table,
+    pub snapshot: Option<Position>,
+    pub loading: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Stored {
+    pub position: Option<Position>,
+    pub counts: Counts,
+    /// By their ids on the source.
+    pub tables: BTreeMap<u32, StoredTable>,
+    pub steps: BTreeMap<i32, Step>,
+    /// The objects that could not be created.
+    pub notes: Vec<String>,
+}
+
+impl Stored {
+    /// A table that has gone from the target is returned as one that is still to be copied.
+    pub async fn load(session: &mut impl Sql, lease: &Lease) -> Result<Self> {
+        let stored: Option<Self> = session.json(include_str!("stored.sql"), &[&lease.link]).await?;
+        let mut stored = stored.unwrap_or_default();
+        let found =
+            catalog::find(session, &stored.tables.values().map(|table| &table.source.name).collect::<Vec<_>>()).await?;
+        for (table, _) in stored.tables.values_mut().zip(found).filter(|(_, found)| found.is_none()) {
+            (table.snapshot, table.loading) = (None, false);
+        }
+        Ok(stored)
+    }
+
+    pub fn needs_copy(&self) -> bool {
+        self.position.is_none()
+            || self.tables.values().any(|table| table.snapshot.is_none())
+            || self.steps.values().any(|step| step.phase < Phase::Late)
+    }
+}
+
+/// A statement that records a table, with its snapshot if it has been copied.
+pub fn put_table(link: &str, source: &Table, snapshot: Option<Position>, loading: bool) -> String {
+    let (link, id, source) = (quote::literal(link), source.id, quote::literal(&to_json(source)));
+    let snapshot = snapshot.map_or("NULL".into(), |position| format!("'{position}'"));
+    format!(
+        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, {snapshot}, {loading}) ON CONFLICT (link, id)
+         DO UPDATE SET source = excluded.source, snapshot = excluded.snapshot, loading = excluded.loading;"
+    )
+}
+
+pub fn forget_table(link: &str, id: u32) -> String {
+    format!("DELETE FROM syncline.target_tables WHERE link = {} AND id = {id};", quote::literal(link))
+}

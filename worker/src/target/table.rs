@@ -1,0 +1,97 @@
+//! A table on the target, with all that import must know of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::Deserialize;
+use syncline_common::Result;
+use syncline_common::change::Name;
+use syncline_common::pg::catalog::{self, Column, Filled, Table};
+use syncline_common::pg::types::Types;
+use syncline_common::pg::{Sql, quote};
+
+pub const SIGNATURE: &str = include_str!("signature.sql");
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct KeyColumn {
+    pub number: i16,
+    /// A B-tree's operators, by strategy number.
+    pub operators: Option<BTreeMap<u8, String>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Traits {
+    pub signature: String,
+    /// Its unique indexes that are checked at once, the best first.
+    pub keys: Vec<Vec<KeyColumn>>,
+    /// The first column of each index.
+    pub indexed: Vec<i16>,
+    /// Whether triggers or rules fire on import, so that the order of changes can show.
+    pub reacts: bool,
+    /// Itself and its partitions.
+    pub family: Vec<u32>,
+    /// The tables whose foreign keys point at it.
+    pub referrers: Vec<u32>,
+}
+
+#[derive(Debug)]
+pub struct Target {
+    pub table: Table,
+    pub traits: Traits,
+    pub types: Arc<Types>,
+}
+
+impl Target {
+    /// Each of the tables, where it exists. `more_types` are loaded along with their own.
+    /// The session's `search_path` must be the pinned one.
+    pub async fn load(session: &mut impl Sql, names: &[&Name], more_types: Vec<u32>) -> Result<Vec<Option<Arc<Self>>>> {
+        let tables = catalog::describe_named(session, names).await?;
+        let sql = include_str!("traits.sql").replace("{signature}", SIGNATURE);
+        let ids = quote::ids(tables.iter().flatten().map(|table| table.id));
+        let traits: BTreeMap<u32, Traits> = session.json(&sql, &[&ids]).await?;
+        let mut used = more_types;
+        used.extend(tables.iter().flatten().flat_map(|table| &table.columns).map(|column| column.type_id));
+        let types = Arc::new(Types::load(session, used).await?);
+        let target =
+            |table: Table| Some(Arc::new(Self { traits: traits.get(&table.id)?.clone(), table, types: types.clone() }));
+        Ok(tables.into_iter().map(|table| table.and_then(target)).collect())
+    }
+
+    /// Why the rows of `source` cannot go into this table. `sent` tells which generated columns come with values.
+    pub fn misfits(&self, source: &Table, sent: impl Fn(&Column) -> bool) -> Vec<String> {
+        let mut misfits = Vec::new();
+        for column in &source.columns {
+            let name = quote::shown(&column.name);
+            match self.table.column(&column.name) {
+                None if column.generated() && !sent(column) => {}
+                None => misfits.push(format!("it has no column {name}")),
+                Some(own) if column.generated() && !own.generated() && !sent(column) => {
+                    misfits.push(format!("its column {name} must be generated, since the source does not send it"));
+                }
+                Some(own) if own.generated() && !column.generated() => {
+                    misfits.push(format!("its column {name} is generated, and the source's is not"));
+                }
+                Some(_) => {}
+            }
+        }
+        let extra = self.table.columns.iter().filter(|own| source.column(&own.name).is_none());
+        for own in extra.filter(|own| own.not_null && own.filled == Filled::Plainly) {
+            misfits.push(format!("its own column {} is NOT NULL with no default", quote::shown(&own.name)));
+        }
+        misfits
+    }
+}
+
+/// Statements that empty tables. TRUNCATE refuses a table that a foreign key points at from outside its list, and
+/// CASCADE would empty tables that the source did not; DELETE does neither.
+pub fn emptying(targets: &[&Target]) -> Vec<String> {
+    let listed: BTreeSet<u32> = targets.iter().flat_map(|target| target.traits.family.iter().copied()).collect();
+    let names = quote::join(targets.iter().map(|target| target.table.only()), ", ");
+    if targets.is_empty() {
+        Vec::new()
+    } else if targets.iter().flat_map(|target| &target.traits.referrers).all(|referrer| listed.contains(referrer)) {
+        vec![format!("TRUNCATE {names}")]
+    } else {
+        targets.iter().map(|target| format!("DELETE FROM {}", target.table.only())).collect()
+    }
+}
