@@ -14,7 +14,7 @@ const PAGE_BYTES: u64 = 8192;
 const WORTH_BYTES: u64 = 4 * MIB;
 /// Ranges start small, so that import starts early, and grow from there.
 const FIRST_BYTES: u64 = 4 * MIB;
-const USUAL_BYTES: u64 = 48 * MIB;
+const USUAL_BYTES: u64 = 40 * MIB;
 /// Past this, an old open transaction pins the restart point, and the stream is the cheaper way.
 const MAX_REREAD_BYTES: u64 = 512 * MIB;
 /// Ranges with next to nothing in them are inside one huge transaction, or in other databases' log.
@@ -71,7 +71,7 @@ impl Planner {
     }
 
     pub fn observe(&mut self, found: Yield) {
-        self.size_bytes = self.size_bytes.min(USUAL_BYTES).max(2 * found.reread_bytes);
+        self.size_bytes = self.size_bytes.min(USUAL_BYTES).max(found.reread_bytes);
         let barren = found.message_bytes < found.log_bytes / 200;
         self.barren_bytes = if barren { self.barren_bytes + found.log_bytes } else { 0 };
         if found.reread_bytes > MAX_REREAD_BYTES {
@@ -97,10 +97,10 @@ mod tests {
     }
 
     #[test]
-    fn a_range_outweighs_its_reread_until_streaming_is_better() {
+    fn a_range_is_as_long_as_its_reread_until_streaming_is_better() {
         let mut planner = Planner::new(Position(0));
         planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 100 * MIB });
-        assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(200 * MIB)));
+        assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(100 * MIB)));
         planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 600 * MIB });
         assert_eq!(planner.range(Position(1 << 40)), None);
     }

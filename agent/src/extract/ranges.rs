@@ -47,7 +47,8 @@ struct Lane {
 
 /// Reads ranges until the link is caught up. Returns why it gave up, if it did so sooner.
 pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64) -> Result<Option<String>, Stumble> {
-    let count = lanes_wanted().min((free_slots - SPARE_SLOTS).max(0) as usize);
+    // Half the cores are left to the stages that follow.
+    let count = (cores() / 2).clamp(1, MAX_LANES).min((free_slots - SPARE_SLOTS).max(0) as usize);
     if count == 0 {
         return Ok(Some("no replication slot is spare for faster decoding: raise max_replication_slots".into()));
     }
@@ -83,10 +84,6 @@ pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64)
         }
         idle.push(lane);
     }
-}
-
-fn lanes_wanted() -> usize {
-    std::env::var("LANES").map_or((cores() / 2).clamp(1, MAX_LANES), |v| v.parse().unwrap())
 }
 
 /// How far ranges may go.

@@ -9,7 +9,7 @@ use syncline_common::queue::{Queue, Reader};
 use syncline_common::{Position, Result};
 
 /// A chunk's changes take about this much memory, and the statements made of them as much again.
-const CHUNK_BYTES: usize = 16 << 20;
+const CHUNK_BYTES: usize = 28 << 20;
 /// While the rest of a long transaction is on its way, this much is worth applying already.
 const EARLY_BYTES: usize = 2 << 20;
 /// What a frame costs beyond its body, so that a chunk of tiny frames is bounded too.

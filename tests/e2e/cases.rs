@@ -1,0 +1,90 @@
+//! Awkward schemas and changes, from `tests/cases`. The target must end equal to the source.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::lab::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Live,
+    Backlog,
+    /// Into a target with no schema.
+    Bare,
+}
+
+/// The parts of a case, each after a line `-- @name`.
+fn sections(text: &str) -> BTreeMap<&str, &str> {
+    text.split("\n-- @").skip(1).map(|part| part.split_once(char::is_whitespace).unwrap()).collect()
+}
+
+fn play(case: &BTreeMap<&str, &str>, here: &Arc<Postgres>, there: &Arc<Postgres>, way: Way) {
+    let part = |name: &str| case.get(name).copied().unwrap_or_default();
+    let source = here.database(&format!("{}\n{}", part("schema"), part("source")));
+    let target = there.database(&if way == Way::Bare {
+        String::new()
+    } else {
+        format!("{}\n{}", part("schema"), part("target"))
+    });
+    let mut node = Node::link(&source, &target);
+    if way == Way::Backlog {
+        node.halt();
+    }
+    source.sql(part("changes"));
+    if way == Way::Backlog {
+        node.start();
+    }
+    node.wait();
+    assert_equal(&source, &target, part("check"));
+    node.ok(&["drop", "main", "--yes"]);
+}
+
+fn play_all(prefix: &str, source: &Path, target: &Path, ways: &[Way]) {
+    let (here, there) = (Postgres::of(source, ""), Postgres::of(target, ""));
+    let (major, mut played) = (here.major().min(there.major()), 0);
+    for entry in std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases")).unwrap() {
+        let (name, path) = entry.map(|entry| (entry.file_name().into_string().unwrap(), entry.path())).unwrap();
+        let text = std::fs::read_to_string(path).unwrap();
+        let case = sections(&text);
+        if name.starts_with(prefix) && case.get("requires").is_none_or(|least| major >= least.trim().parse().unwrap()) {
+            for way in ways.iter().filter(|way| **way != Way::Bare || !case.contains_key("target")) {
+                println!("{name}, {way:?}, from {} to {}", source.display(), target.display());
+                play(&case, &here, &there, *way);
+                played += 1;
+            }
+        }
+    }
+    assert!(played > 0);
+}
+
+/// Every way on the newest version. An older one, where there is one, is tried alone and in both mixes.
+fn play_kind(prefix: &str) {
+    let all = installations();
+    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::Backlog, Way::Bare]);
+    for older in &all[1..] {
+        play_all(prefix, older, older, &[Way::Live]);
+        play_all(prefix, older, &all[0], &[Way::Backlog]);
+        play_all(prefix, &all[0], older, &[Way::Bare]);
+    }
+}
+
+#[test]
+fn rows() {
+    play_kind("rows-");
+}
+
+#[test]
+fn types() {
+    play_kind("types-");
+}
+
+#[test]
+fn tables() {
+    play_kind("tables-");
+}
+
+#[test]
+fn sequences() {
+    play_kind("seq-");
+}

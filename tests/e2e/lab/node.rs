@@ -1,0 +1,189 @@
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Database, eventually};
+
+pub struct Outcome {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+pub fn definition(name: &str, source: &Database, target: &Database) -> String {
+    format!("[link.{name}]\nsource = \"{}\"\ntarget = \"{}\"\n", source.socket(), target.socket())
+}
+
+/// A data folder, the process that serves it, and the commands that use it.
+pub struct Node {
+    pub home: TempDir,
+    pub env: Vec<(String, String)>,
+    /// What its processes are started through, to put them in a network namespace.
+    pub wrapper: Vec<String>,
+    words: Vec<String>,
+    process: Option<Child>,
+}
+
+impl Node {
+    pub fn new() -> Self {
+        Self { home: TempDir::new().unwrap(), env: Vec::new(), wrapper: Vec::new(), words: Vec::new(), process: None }
+    }
+
+    /// Runs a link between two databases, and waits for its first copy.
+    pub fn link(source: &Database, target: &Database) -> Self {
+        let mut node = Self::new();
+        node.launch(&["run", "--source", &source.url(), "--target", &target.url()]);
+        node.wait();
+        node
+    }
+
+    /// Runs the link `main` with more lines in its definition, without waiting.
+    pub fn defined(source: &Database, target: &Database, lines: &str) -> Self {
+        let mut node = Self::new();
+        node.redefine(&(definition("main", source, target) + lines));
+        node
+    }
+
+    pub fn redefine(&mut self, definitions: &str) {
+        self.kill();
+        let file = self.file("links.toml", definitions);
+        self.launch(&["run", "-f", &file]);
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.home.path().join("data")
+    }
+
+    pub fn file(&self, name: &str, content: &str) -> String {
+        let path = self.home.path().join(name);
+        std::fs::write(&path, content).unwrap();
+        path.display().to_string()
+    }
+
+    fn command(&self, words: &[&str]) -> Command {
+        let all: Vec<&str> = self.wrapper.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_syncline")]).collect();
+        let mut command = Command::new(all[0]);
+        command.args(&all[1..]).args(words).env("SYNCLINE_DATA_DIR", self.data()).env("HOME", self.home.path());
+        command.envs(self.env.iter().cloned()).stdin(Stdio::null());
+        command
+    }
+
+    pub fn launch(&mut self, words: &[&str]) {
+        self.words = words.iter().map(|word| word.to_string()).collect();
+        self.start();
+    }
+
+    pub fn start(&mut self) {
+        let log = File::options().create(true).append(true).open(self.home.path().join("log")).unwrap();
+        let mut command = self.command(&self.words.iter().map(String::as_str).collect::<Vec<_>>());
+        assert!(self.process.replace(command.args(["--log-level", "debug"]).stderr(log).spawn().unwrap()).is_none());
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    pub fn restart(&mut self) {
+        self.kill();
+        self.start();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Waits for the process to end by itself, and returns its exit status.
+    #[track_caller]
+    pub fn exit(&mut self) -> i32 {
+        eventually("the process ended", || self.process.as_mut().unwrap().try_wait().unwrap().is_some());
+        self.process.take().unwrap().wait().unwrap().code().unwrap()
+    }
+
+    pub fn halt(&mut self) {
+        self.signal(Signal::SIGTERM);
+        assert_eq!(self.exit(), 0);
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.home.path().join("log")).unwrap_or_default()
+    }
+
+    pub fn attempt(&self, words: &[&str]) -> Outcome {
+        let output = self.command(words).output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_string();
+        Outcome { code: output.status.code().unwrap(), out: text(&output.stdout), err: text(&output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn ok(&self, words: &[&str]) -> String {
+        let outcome = self.attempt(words);
+        assert_eq!(outcome.code, 0, "{} failed: {}\n{}", words[0], outcome.err, outcome.out);
+        outcome.out
+    }
+
+    /// Returns what it printed as its error.
+    #[track_caller]
+    pub fn fails(&self, code: i32, words: &[&str]) -> String {
+        let outcome = self.attempt(words);
+        assert_eq!(outcome.code, code, "{}: {}\n{}", words[0], outcome.err, outcome.out);
+        outcome.err
+    }
+
+    #[track_caller]
+    pub fn wait(&self) {
+        self.ok(&["wait", "--timeout", "120s"]);
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.attempt(&["status", "--json"]).out).unwrap_or_default()
+    }
+
+    /// The status of the first link.
+    pub fn link_status(&self) -> Value {
+        self.status()["links"][0].clone()
+    }
+
+    /// Every file under the node's data folder.
+    pub fn files(&self) -> Vec<PathBuf> {
+        fn under(path: &Path) -> Vec<PathBuf> {
+            match std::fs::read_dir(path) {
+                Ok(entries) => entries.flat_map(|entry| under(&entry.unwrap().path())).collect(),
+                Err(_) => vec![path.into()],
+            }
+        }
+        under(&self.data())
+    }
+
+    /// Whether the text is in the log, or in any file of the data folder.
+    pub fn reveals(&self, secret: &str) -> bool {
+        let holds = |path: &PathBuf| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).contains(secret);
+        self.log().contains(secret) || self.files().iter().any(holds)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!(
+                "--- {}\n{}",
+                self.words.iter().take(3).cloned().collect::<Vec<_>>().join(" "),
+                lines[lines.len().saturating_sub(25)..].join("\n")
+            );
+        }
+    }
+}
