@@ -85,6 +85,7 @@ async fn check_sides(
     if let Some(target) = &mut target {
         let found = syncline_worker::check(target, offer.as_ref(), link.copy, &id).await?;
         findings.unmet.extend(found.unmet);
+        findings.notes.extend(found.notes);
         if let Some(offer) = offer.filter(|_| found.missing)
             && let Err(fault) = syncline_agent::programs_for(offer.major).await
         {

@@ -77,7 +77,7 @@ impl Shared {
         if !self.context.lease().take(&mut client).await? && self.context.assignment().established {
             return Err(Fault::OtherDatabase(Side::Source));
         }
-        let watcher = Arc::new(Watcher::new(self.context.clone(), client.clone()));
+        let watcher = Arc::new(Watcher::new(self.context.clone(), client.clone()).await?);
         self.watcher.send_replace(Some(watcher.clone()));
         let extract = async {
             while !slot::resume(self, &mut client, queue).await? {
@@ -105,6 +105,7 @@ impl Shared {
             if *self.extracting.borrow() {
                 match watcher.look(self).await {
                     // Somebody's lock is no reason to stop reading the log.
+                    Err(fault @ (Fault::Database { .. } | Fault::Restart(_))) if fault.passes() => {}
                     Err(fault @ Fault::Database { .. }) => self.note("poll", vec![fault.to_string()]),
                     outcome => outcome.map(|()| self.note("poll", Vec::new()))?,
                 }

@@ -10,7 +10,7 @@ use crate::pg::catalog::Table;
 use crate::pg::quote;
 
 /// The name of a table or a sequence.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name {
     pub schema: String,
     pub name: String,

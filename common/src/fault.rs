@@ -203,7 +203,9 @@ impl Fault {
             SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => afresh,
             SchemaChanged { .. } => format!("drop the table on the target and run {start}, which copies it afresh"),
             Mismatch { .. } => format!("make the target's table fit the source's, then run {start}"),
-            Creation { .. } => format!("remove the cause, or create the object yourself, then run {start}"),
+            Creation { .. } => format!(
+                "remove the cause, or create the object yourself, then repeat `syncline run`, or in a cluster {start}"
+            ),
             Conflict { .. } => format!("mend that row on the target, then run {start}"),
             Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
             QueueDamaged { folder, .. } => format!(

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use syncline_common::backoff::Backoff;
 use syncline_common::control::{Command, ToNode};
-use syncline_common::definition::Label;
+use syncline_common::definition::{CopyRule, Label};
 use syncline_common::identity::Role;
 use syncline_common::report::LinkState;
 use syncline_common::supply::{ToAgent, ToWorker};
@@ -49,6 +49,13 @@ impl Coordinator {
             }
             Command::Initialize { links } => {
                 let links = cluster.named(&links)?;
+                if let Some(name) = links.iter().find(|name| cluster.links[name].definition.copy == CopyRule::Append) {
+                    let remedy =
+                        format!("run `syncline drop {name}`, delete its rows on the target, and define it again");
+                    return Err(Fault::Refused(format!(
+                        "link {name} appends, so another copy would double its rows: {remedy}"
+                    )));
+                }
                 self.undo(&links, false).await?;
                 Operation::Renew { links }
             }

@@ -5,7 +5,7 @@ CREATE DOMAIN temper AS mood;
 CREATE DOMAIN code AS varchar(8) CHECK (VALUE <> '');
 CREATE TABLE lists (id int[] PRIMARY KEY, moods mood[], codes code[], grid text[]);
 CREATE TABLE kinds (t temper, c code, m mood, n numeric(8, 2), PRIMARY KEY (t, c));
-CREATE TABLE bag (a int, b text, m mood, f float8, j json);
+CREATE TABLE bag (a int, b text, m mood, f float8, j json, tags text[] DEFAULT '{a}');
 CREATE TABLE widened (id int PRIMARY KEY, m mood, ok bool, at date, ns int[]);
 -- @target
 DROP TABLE widened;

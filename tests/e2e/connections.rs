@@ -159,7 +159,8 @@ fn check_gives_a_plain_role_the_script_that_lets_it_run_and_drop_a_link() {
     let source = here.database(
         "CREATE SCHEMA shop AUTHORIZATION app; GRANT CREATE ON SCHEMA public TO app; SET ROLE app;
          CREATE TABLE shop.orders (id serial PRIMARY KEY, v text); CREATE TABLE log (v text); CREATE TABLE kept (id int PRIMARY KEY);
-         INSERT INTO shop.orders (v) VALUES ('a'); INSERT INTO log VALUES ('a');",
+         INSERT INTO shop.orders (v) VALUES ('a'); INSERT INTO log VALUES ('a');
+         ALTER TABLE log ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;",
     );
     let target = there.database("CREATE TABLE kept (id int PRIMARY KEY)");
     let [from, to] = [&source, &target].map(|side| side.url().replace("postgres@", "mover@"));
@@ -168,6 +169,7 @@ fn check_gives_a_plain_role_the_script_that_lets_it_run_and_drop_a_link() {
     assert_eq!(report.code, 1);
     let grants = [
         "REPLICATION;",
+        "BYPASSRLS",
         "GRANT \"app\"",
         "CREATE ON DATABASE",
         "session_replication_role",
@@ -189,6 +191,11 @@ fn check_gives_a_plain_role_the_script_that_lets_it_run_and_drop_a_link() {
     assert_equal(&source, &target, "");
     assert_eq!(target.sql("SELECT nextval('shop.orders_id_seq')"), "3");
     assert_has(&node.ok(&[&["check"], &link[..]].concat()), &["ready", "already linked"]);
+
+    source.sql("CREATE SEQUENCE unreadable; INSERT INTO shop.orders (v) SELECT generate_series(1, 5)");
+    node.wait();
+    assert_eq!(target.sql("SELECT last_value FROM shop.orders_id_seq"), "7");
+    assert_has(&node.ok(&["status"]), &["may not read are not replicated: public.unreadable"]);
 
     source.sql("ALTER TABLE kept DROP CONSTRAINT kept_pkey");
     eventually("updates worked again", || source.try_sql("UPDATE kept SET id = id").is_ok());

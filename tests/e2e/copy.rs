@@ -103,6 +103,9 @@ fn each_copy_rule_treats_the_targets_rows_as_it_says() {
         source.sql("INSERT INTO t VALUES (3)");
         node.wait();
         assert_eq!(target.sql("SELECT string_agg(id::text, ',' ORDER BY id) FROM t"), expected);
+        if rule == "append" {
+            assert_has(&node.fails(1, &["start", "--init", "--yes"]), &["would double its rows"]);
+        }
     }
 }
 

@@ -117,3 +117,29 @@ fn drop_leaves_the_source_as_it_was_whether_or_not_the_link_is_running() {
         assert!(node.files().iter().all(|file| !file.to_string_lossy().contains("queues/")));
     }
 }
+
+#[test]
+fn queues_that_lose_their_unsynced_ends_are_no_gap() {
+    let server = Postgres::start("");
+    let (source, target) = (server.database(TABLE), server.database(""));
+    let mut node = Node::link(&source, &target);
+    node.halt();
+    let queues = node.files().into_iter().filter(|file| file.to_string_lossy().contains("queues/"));
+    let older: Vec<_> = queues.map(|file| (std::fs::read(&file).unwrap(), file)).collect();
+    node.start();
+    let end = source.sql("INSERT INTO t VALUES (2); SELECT pg_current_wal_flush_lsn()");
+    let passed = format!("pg_replication_slots WHERE database = current_database() AND confirmed_flush_lsn >= '{end}'");
+    eventually("the slot had moved", || source.count(&passed) == 1);
+    node.kill();
+    older.iter().for_each(|(bytes, file)| std::fs::write(file, bytes).unwrap());
+    // Reception asks the agent before import has read the target's position.
+    let lock = target.session("BEGIN; LOCK syncline.target_tables");
+    node.start();
+    eventually("the agent was reading", || {
+        node.link_status()["extracted_position"].is_string() && node.link_status()["gear"] == "stream"
+    });
+    source.sql("SELECT pg_sleep(1)");
+    drop(lock);
+    node.wait();
+    assert_equal(&source, &target, "");
+}

@@ -75,6 +75,7 @@ fn a_transaction_larger_than_memory_and_queue_arrives_whole_through_a_kill() {
     let mut node = Node::defined(&source, &target, "queue = { limit = \"1MiB\" }");
     node.wait();
     source.sql("ALTER TABLE items ALTER pad SET STORAGE EXTERNAL; INSERT INTO items SELECT g, g, repeat(md5(g::text), 300) FROM generate_series(1, 32000) g");
+    source.sql("DO $$ BEGIN INSERT INTO items VALUES (0, 0, repeat('x', 500000)); FOR i IN 1..800 LOOP UPDATE items SET n = i WHERE id = 0; END LOOP; DELETE FROM items WHERE id = 0; END $$");
     eventually("part of it had arrived", || node.link_status()["import_queue_bytes"].as_u64() > Some(1 << 20));
     node.restart();
     eventually("it showed", || {
@@ -82,6 +83,7 @@ fn a_transaction_larger_than_memory_and_queue_arrives_whole_through_a_kill() {
         assert!(rows == 0 || rows == 32000, "a reader saw {rows} rows");
         rows > 0
     });
+    node.wait();
     assert_equal(&source, &target, "");
     let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid())).unwrap();
     let peak_kib: u64 = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();

@@ -69,9 +69,9 @@ fn a_wrong_password_and_a_low_wal_level_each_get_their_remedy() {
 fn a_target_that_holds_rows_or_does_not_fit_is_refused_with_all_its_faults_at_once() {
     let (source, target) = pair(
         &format!("{TABLE} CREATE TABLE u (a int, b int);"),
-        &format!("{TABLE} INSERT INTO t VALUES (1); CREATE TABLE u (a int, c int NOT NULL);"),
+        &format!("{TABLE} INSERT INTO t VALUES (1); CREATE UNLOGGED TABLE u (a int, c int NOT NULL);"),
     );
-    let parts = ["public.t already holds rows", "`copy`", "it has no column b", "column c is NOT NULL"];
+    let parts = ["public.t already holds rows", "`copy`", "it has no column b", "column c is NOT NULL", "SET LOGGED"];
     refused(&source.url(), &target.url(), 1, &parts);
     assert_untouched(&source);
     assert_eq!(target.count("t"), 1);

@@ -17,6 +17,7 @@ fn a_change_that_cannot_be_followed_stops_the_link_and_its_remedy_works() {
         ("t", "ALTER TABLE t ALTER v TYPE text USING upper(v)", "was rewritten when column v was altered"),
         ("t", "ALTER TABLE t ADD at timestamptz DEFAULT now()", "gained a column at whose values are not in the log"),
         ("t", "ALTER TABLE t DROP v; ALTER TABLE t ADD v text", "gained a column v"),
+        ("t", "CREATE TABLE base (); ALTER TABLE t INHERIT base", "was attached or detached"),
         ("t", "ALTER TABLE t RENAME TO u; INSERT INTO u (id) VALUES (3)", "was renamed to public.u"),
         ("u", "DROP TABLE u; CREATE TABLE u AS SELECT 'reborn' AS k", "was dropped"),
     ] {
@@ -83,4 +84,40 @@ fn setting_an_identity_waits_its_turn_without_holding_up_the_application() {
     drop(reader);
     node.wait();
     assert_equal(&source, &target, "");
+}
+
+#[test]
+fn a_key_that_is_swapped_leaves_another_publication_working() {
+    let (source, target) = pair(&format!("{TABLE} CREATE PUBLICATION theirs FOR TABLE t (id, n)"), "");
+    let node = Node::link(&source, &target);
+    source.sql("BEGIN; ALTER TABLE t DROP CONSTRAINT t_pkey; ALTER TABLE t ADD PRIMARY KEY (id, n); COMMIT; UPDATE t SET v = 'b'");
+    node.wait();
+    assert_equal(&source, &target, "");
+}
+
+#[test]
+fn polling_sequences_never_deadlocks_the_application() {
+    let server = Postgres::start("");
+    let (source, target) =
+        (server.database("CREATE TABLE a (id serial); CREATE TABLE b (id serial)"), server.database(""));
+    let node = Node::link(&source, &target);
+    source.sql("BEGIN; TRUNCATE b RESTART IDENTITY; SELECT pg_sleep(4); TRUNCATE a RESTART IDENTITY; COMMIT");
+    node.wait();
+}
+
+#[test]
+fn a_table_that_is_replaced_on_the_target_is_copied_again_and_never_without_its_key() {
+    let (source, target) = pair(TABLE, "");
+    let mut node = Node::link(&source, &target);
+    node.halt();
+    target.sql("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, v text, n bigint)");
+    node.start();
+    node.wait();
+    assert_equal(&source, &target, "");
+
+    node.halt();
+    target.sql("ALTER TABLE t RENAME TO backup");
+    node.start();
+    assert_eq!(node.exit(), 1);
+    assert_has(&node.log(), &["cannot create constraint public.t t_pkey", "already exists"]);
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use syncline_common::control::{Command, ToCoordinator, ToNode};
-use syncline_common::identity::{Authority, Credentials, Identity, Role};
+use syncline_common::identity::{Authority, Credentials, Identity};
 use syncline_common::member::{CONTROL_FILE, NODE_FILE, Stored};
 use syncline_common::supply::ToAgent;
 use syncline_common::transport::Endpoint;

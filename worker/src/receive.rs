@@ -28,7 +28,15 @@ pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> 
     let follow = async {
         let disk = folder::disk_of(&shared.context.folder);
         let Stream { mut incoming, mut outgoing } = shared.open(ToAgent::Follow { after, disk }).await?;
-        incoming.receive::<()>().await?;
+        match incoming.receive::<()>().await {
+            // After a power cut the target can be ahead of both queues, and then nothing is missing.
+            Err(gap @ Fault::Gap { .. }) => {
+                let mut progress = shared.progress.subscribe();
+                let _ = progress.wait_for(|progress| progress.applied.is_some()).await;
+                return Err(if uncovered(&progress.borrow()) == refill { gap } else { behind_target() });
+            }
+            outcome => outcome?,
+        }
         if let Some(position) = refill {
             let own = queue.clone();
             blocking(move || own.restart_at(position)).await?;
@@ -41,10 +49,12 @@ pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> 
     };
     tokio::select! {
         outcome = follow => outcome,
-        _ = progress.wait_for(|progress| uncovered(progress).is_some_and(|needed| Some(needed) != refill)) => {
-            Err(Fault::Restart("the target needs changes that the queue does not hold".into()))
-        }
+        _ = progress.wait_for(|progress| uncovered(progress).is_some_and(|needed| Some(needed) != refill)) => Err(behind_target()),
     }
+}
+
+fn behind_target() -> Fault {
+    Fault::Restart("the queue does not cover the target's position".into())
 }
 
 async fn store(incoming: &mut Incoming, queue: &Queue) -> Result<Infallible> {

@@ -119,7 +119,8 @@ fn relations_unmet(inventory: &Inventory, facts: &Facts) -> Vec<Unmet> {
         let problem = format!("role {role} may not use schema {schema}");
         unmet.push(Unmet::with_sql(Side::Source, problem, format!("GRANT USAGE ON SCHEMA {schema} TO {role};")));
     }
-    let filtered: Vec<_> = inventory.tables().filter(|table| table.filtered && table.owned).collect();
+    let filtered: Vec<_> =
+        inventory.tables().filter(|table| table.filtered && (table.owned || table.forces_row_security)).collect();
     if !filtered.is_empty() {
         let problem = format!("row security would hide rows of {} from role {role}", some_names(&filtered));
         unmet.push(Unmet::with_sql(Side::Source, problem, format!("ALTER ROLE {role} BYPASSRLS;")));

@@ -4,5 +4,6 @@ SELECT concat_ws(' ', count(*), sum(hashint8(version::text::int8))) FROM (
   SELECT xmin FROM relations
   UNION ALL SELECT a.xmin FROM pg_attribute a JOIN relations r ON r.oid = attrelid WHERE attnum > 0 AND relkind = 'r'
   UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
+  UNION ALL SELECT xmin FROM pg_inherits
   UNION ALL SELECT xmin FROM pg_publication_rel
 ) AS catalog (version)

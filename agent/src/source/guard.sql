@@ -20,8 +20,8 @@ BEGIN
       LOOP
         EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication, touched.oid::regclass);
       END LOOP;
-    ELSIF NOT touched.identified THEN
-      PERFORM syncline.give_full_identity(touched.oid);
+    ELSE
+      PERFORM syncline.mend_identity(touched.oid);
     END IF;
   END LOOP;
 EXCEPTION WHEN OTHERS THEN

@@ -9,7 +9,13 @@ use syncline_common::pg::types::Types;
 use syncline_common::pg::{Sql, catalog, quote};
 use syncline_common::supply::Offer;
 
-pub const IDENTIFIED: &str = include_str!("identified.sql");
+/// Fills in two conditions on table `c`. `{identified}`: it can be published as it is, without its updates and deletes
+/// failing. `{has_primary_key}`: that would hold under the default identity.
+pub fn with_identity_tests(sql: &str) -> String {
+    let keyed = |identity: &str| format!("(\n{})", include_str!("keyed.sql").replace("{identity}", identity));
+    let identified = format!("(c.relreplident = 'f' OR {})", keyed("c.relreplident"));
+    sql.replace("{identified}", &identified).replace("{has_primary_key}", &keyed("'d'"))
+}
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Relation {
@@ -26,8 +32,10 @@ pub struct Relation {
     pub readable: bool,
     /// Whether row security hides rows from this role.
     pub filtered: bool,
+    pub forces_row_security: bool,
     pub identified: bool,
     pub full: bool,
+    pub has_primary_key: bool,
     pub virtual_column: Option<String>,
     pub published: bool,
     /// Whether the link's patterns take it in. A partitioned table is, if any of its partitions is.
@@ -51,7 +59,7 @@ pub struct Inventory(pub Vec<Relation>);
 
 impl Inventory {
     pub async fn take(session: &mut impl Sql, link: &Link, publication: &str) -> Result<Self> {
-        let sql = include_str!("inventory.sql").replace("{identified}", IDENTIFIED);
+        let sql = with_identity_tests(include_str!("inventory.sql"));
         let mut inventory = Self(session.json(&sql, &[publication]).await?);
         let mut covered = Vec::new();
         for relation in &inventory.0 {
@@ -79,7 +87,11 @@ impl Inventory {
     }
 
     pub fn sequences(&self) -> Vec<Name> {
-        self.0.iter().filter(|relation| relation.linked_sequence()).map(|relation| relation.name.clone()).collect()
+        self.0
+            .iter()
+            .filter(|relation| relation.linked_sequence() && relation.readable && relation.reachable)
+            .map(|relation| relation.name.clone())
+            .collect()
     }
 
     pub async fn offer(&self, session: &mut impl Sql, facts: Facts) -> Result<Offer> {
@@ -92,7 +104,10 @@ impl Inventory {
     /// Names what the link's patterns take in, but the log does not carry.
     pub fn left_out(&self) -> Vec<String> {
         type Test = fn(&Relation) -> bool;
-        let kinds: [(&str, Test); 4] = [
+        let kinds: [(&str, Test); 5] = [
+            ("sequences that the link's role may not read", |relation| {
+                relation.linked_sequence() && !(relation.readable && relation.reachable)
+            }),
             ("unlogged tables", |relation| relation.kind == 'r' && !relation.logged),
             ("materialized views", |relation| relation.kind == 'm'),
             ("foreign tables", |relation| relation.kind == 'f'),
@@ -100,7 +115,7 @@ impl Inventory {
         ];
         let note = |(what, test): (&str, Test)| {
             let found: Vec<_> = self.0.iter().filter(|relation| relation.covered && test(relation)).collect();
-            (!found.is_empty()).then(|| format!("the rows of {what} are not replicated: {}", some_names(&found)))
+            (!found.is_empty()).then(|| format!("{what} are not replicated: {}", some_names(&found)))
         };
         kinds.into_iter().filter_map(note).collect()
     }

@@ -18,7 +18,9 @@ SELECT coalesce(json_agg(json_build_object(
   'reachable', has_schema_privilege(n.oid, 'USAGE'),
   'readable', coalesce(has_table_privilege(c.oid, 'SELECT'), false),
   'filtered', c.relrowsecurity AND row_security_active(c.oid),
+  'forces_row_security', c.relforcerowsecurity,
   'identified', {identified},
+  'has_primary_key', c.relreplident = 'f' AND {has_primary_key},
   'full', c.relreplident = 'f',
   'virtual_column', (SELECT min(attname::text) FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped),
   'published', EXISTS (

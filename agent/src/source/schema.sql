@@ -26,14 +26,28 @@ CREATE TABLE syncline.events (
   event text NOT NULL
 );
 
-CREATE FUNCTION syncline.give_full_identity(table_id oid) RETURNS void
+-- Gives FULL to a table with no usable key, and takes it back once the table has a primary key again: under FULL,
+-- the column list of somebody else's publication would make updates fail. Returns the identity that it set, if any.
+CREATE FUNCTION syncline.mend_identity(table_id oid) RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  wanted text;
 BEGIN
-  INSERT INTO syncline.identities
-  SELECT c.oid, c.relreplident, (
-    SELECT i.relname FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident)
-  FROM pg_class c WHERE c.oid = table_id
-  ON CONFLICT (id) DO UPDATE SET identity = excluded.identity, index = excluded.index;
-  EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', table_id::regclass);
+  IF EXISTS (SELECT FROM pg_class c WHERE c.oid = table_id AND NOT {identified}) THEN
+    wanted := 'FULL';
+    INSERT INTO syncline.identities
+    SELECT c.oid, c.relreplident, (
+      SELECT i.relname FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident)
+    FROM pg_class c WHERE c.oid = table_id
+    ON CONFLICT (id) DO UPDATE SET identity = excluded.identity, index = excluded.index;
+  ELSE
+    DELETE FROM syncline.identities USING pg_class c
+    WHERE id = table_id AND c.oid = id AND identity = 'd' AND c.relreplident = 'f' AND {has_primary_key}
+    RETURNING 'DEFAULT' INTO wanted;
+  END IF;
+  IF wanted IS NOT NULL THEN
+    EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', table_id::regclass, wanted);
+  END IF;
+  RETURN wanted;
 END $$;
-REVOKE ALL ON FUNCTION syncline.give_full_identity FROM PUBLIC;
+REVOKE ALL ON FUNCTION syncline.mend_identity FROM PUBLIC;

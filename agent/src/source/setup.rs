@@ -7,14 +7,14 @@ use syncline_common::host::Context;
 use syncline_common::pg::{Client, Sql, catalog, quote};
 use syncline_common::{Fault, Result};
 
-use super::inventory::{IDENTIFIED, Inventory, Relation};
+use super::inventory::{Inventory, Relation, with_identity_tests};
 use super::slot;
 
 /// A request for a strong lock makes the application's statements queue behind it, so it waits only briefly.
-pub const BRIEF_LOCKS: &str = "SET LOCAL lock_timeout = '300ms';";
+const BRIEF: &str = "300ms";
 /// Tables per transaction, well within the server's table of locks.
 const TABLES_AT_ONCE: usize = 200;
-const REMOVAL: &str = "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.give_full_identity;
+const REMOVAL: &str = "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.mend_identity;
     DROP TABLE syncline.events, syncline.identities, syncline.source_tables, syncline.source_links";
 
 /// Creates the link's row and its publication, unless they exist. `client` must be a session of its own.
@@ -30,21 +30,23 @@ pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
         return Err(Fault::PublicationLost(publication));
     }
     client.run("BEGIN").await?;
-    context.lease().enrol(client, include_str!("schema.sql")).await?;
+    context.lease().enrol(client, &with_identity_tests(include_str!("schema.sql"))).await?;
     // The guard runs as its owner and uses the schema's tables, so no lesser role may own those.
     let owner =
         "SELECT rolsuper::text FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'syncline'";
     if facts.superuser && client.json(owner, &[]).await? {
-        client.run(&include_str!("guard.sql").replace("{identified}", IDENTIFIED)).await?;
+        client.run(&with_identity_tests(include_str!("guard.sql"))).await?;
     }
     let options = if facts.major >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
     client.run(&format!("CREATE PUBLICATION {publication} FOR TABLE syncline.events {options}; COMMIT")).await
 }
 
-pub async fn give_full_identity(client: &mut Client, table: &Relation) -> Result<()> {
-    let outcome = client.run(&format!("{BRIEF_LOCKS} SELECT syncline.give_full_identity({})", table.id)).await;
-    outcome.map_err(|fault| while_altering(fault, table))?;
-    tracing::info!(table = %table.name, "set REPLICA IDENTITY FULL, since the table has no usable key");
+pub async fn mend_identity(client: &mut Client, table: &Relation) -> Result<()> {
+    let sql =
+        format!("SELECT syncline.mend_identity({}) WHERE set_config('lock_timeout', '{BRIEF}', true) <> ''", table.id);
+    if let Some(identity) = client.value(&sql, &[]).await.map_err(|fault| while_altering(fault, table))? {
+        tracing::info!(table = %table.name, "set REPLICA IDENTITY {identity}, to suit the table's keys");
+    }
     Ok(())
 }
 
@@ -62,7 +64,7 @@ fn while_altering(fault: Fault, table: &Relation) -> Fault {
 /// Adds the linked tables that the publication lacks.
 pub async fn publish(client: &mut Client, inventory: &Inventory, publication: &str) -> Result<()> {
     for table in inventory.tables().filter(|table| !table.identified).collect::<Vec<_>>() {
-        give_full_identity(client, table).await?;
+        mend_identity(client, table).await?;
     }
     let missing: Vec<_> = inventory.tables().filter(|table| !table.published).map(|table| table.name.sql()).collect();
     for names in missing.chunks(TABLES_AT_ONCE) {
@@ -87,7 +89,7 @@ pub async fn undo(context: &Context) -> Result<()> {
     client.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
     client.run(&format!("DELETE FROM syncline.source_tables WHERE link = {}", quote::literal(&lease.link))).await?;
     for statements in client.json::<Vec<String>>(include_str!("restorable.sql"), &[]).await? {
-        client.run(&format!("{BRIEF_LOCKS} {statements}")).await?;
+        client.run(&format!("SET LOCAL lock_timeout = '{BRIEF}'; {statements}")).await?;
     }
     client.run("BEGIN").await?;
     lease.withdraw(&mut client, REMOVAL).await?;

@@ -8,8 +8,8 @@ use syncline_common::transport::{Outgoing, Stream};
 use syncline_common::{Fault, Position, Result};
 
 use super::inventory::Inventory;
+use super::setup;
 use super::slot::{self, Reading};
-use super::{setup, watcher};
 use crate::Shared;
 
 const PIECE_BYTES: usize = 256 << 10;
@@ -39,7 +39,7 @@ pub async fn export(shared: &Shared, stream: &mut Stream) -> Result<()> {
     let offer = inventory.offer(&mut client, facts).await?;
     client.run("COMMIT").await?;
     let sizes = sizes(&mut client, offer.tables.iter().map(|table| table.id).collect()).await?;
-    let sequences = watcher::sequence_values(&mut client, &offer.sequences).await?;
+    let sequences = watcher.read_sequences(&offer.sequences).await?;
     drop(client);
     // Import waits to pass the snapshot before it adds foreign keys, also on a source that is idle.
     watcher.nudge(shared).await?;

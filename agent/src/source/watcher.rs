@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use syncline_common::backoff::Backoff;
 use syncline_common::change::{Event, Name, SequenceValue};
 use syncline_common::host::Context;
 use syncline_common::pg::catalog::{self, Table};
@@ -39,8 +40,11 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new(context: Arc<Context>, client: Client) -> Self {
-        Self { context, client, seen: Default::default() }
+    /// The session gives up on a lock long before `deadlock_timeout`. It reads many sequences in one statement, and
+    /// must never make an application that is altering two of them the victim of a deadlock.
+    pub async fn new(context: Arc<Context>, mut client: Client) -> Result<Self> {
+        client.run("SET lock_timeout = '100ms'").await?;
+        Ok(Self { context, client, seen: Default::default() })
     }
 
     /// The session that holds the lease. It is shared, so it takes no explicit transaction.
@@ -66,6 +70,17 @@ impl Watcher {
             seen.sent.extend(moved.into_iter().map(|value| (value.name.clone(), value)));
         }
         Ok(())
+    }
+
+    /// Reads sequences, however long they stay locked.
+    pub async fn read_sequences(&self, sequences: &[Name]) -> Result<Vec<SequenceValue>> {
+        let mut backoff = Backoff::default();
+        loop {
+            match sequence_values(&mut self.client(), sequences).await {
+                Err(fault) if fault.sqlstate() == Some("55P03") => backoff.pause().await,
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Returns a position that covers all that has committed, sequences and schema changes included.
@@ -133,8 +148,11 @@ impl Watcher {
             catalog::describe(&mut client, inventory.tables().map(|table| table.id).collect::<Vec<_>>()).await?
         {
             let Some(relation) = inventory.get(table.id) else { continue };
-            if relation.published && !relation.identified && relation.virtual_column.is_none() {
-                setup::give_full_identity(&mut client, relation).await?;
+            if relation.published
+                && (relation.has_primary_key || !relation.identified)
+                && relation.virtual_column.is_none()
+            {
+                setup::mend_identity(&mut client, relation).await?;
             }
             // No identity can serve such a table, and the source's updates fail for as long as it is published.
             let unfit = relation.virtual_column.is_some() && (relation.full || !relation.identified);
@@ -166,11 +184,11 @@ impl Watcher {
         if statements.is_empty() {
             return Ok(());
         }
-        client.run(&format!("{} {statements} {}", setup::BRIEF_LOCKS, self.raise(events))).await
+        client.run(&(statements + &self.raise(events))).await
     }
 }
 
-pub async fn sequence_values(client: &mut Client, sequences: &[Name]) -> Result<Vec<SequenceValue>> {
+async fn sequence_values(client: &mut Client, sequences: &[Name]) -> Result<Vec<SequenceValue>> {
     let mut values = Vec::new();
     for names in sequences.chunks(SEQUENCES_AT_ONCE) {
         let read = |name: &Name| format!("(SELECT json_build_array(last_value, is_called) FROM {})", name.sql());

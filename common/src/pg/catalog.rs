@@ -40,11 +40,14 @@ impl Column {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
     pub id: u32,
     pub name: Name,
     pub partitioned: bool,
+    /// Changes whenever it, or a table above it, is attached or detached.
+    pub ancestry: String,
+    pub forces_row_security: bool,
     /// Changes whenever the table is rewritten or truncated.
     pub file: u32,
     pub columns: Vec<Column>,

@@ -127,7 +127,7 @@ impl Server {
         Ok((Box::pin(stream), end_point.filter(|_| !self.says("channel_binding", "disable"))))
     }
 
-    /// Keep-alives are brisk by default, so that a server that has vanished is noticed in half a minute.
+    /// Keep-alives are brisk by default, so that a server that has vanished is noticed soon.
     fn tune(&self, tcp: &TcpStream) -> io::Result<()> {
         tcp.set_nodelay(true)?;
         let socket = socket2::SockRef::from(tcp);
@@ -139,8 +139,12 @@ impl Server {
                 .with_retries(number("keepalives_count", 4));
             socket.set_tcp_keepalive(&keepalive)?;
         }
+        // Keep-alives are not sent while data waits to be acknowledged. A target may leave data unread while it
+        // waits for a lock, so it is given longer.
+        let usual_ms = if self.side == crate::Side::Source { 30_000 } else { 120_000 };
         #[cfg(target_os = "linux")]
-        socket.set_tcp_user_timeout(self.number("tcp_user_timeout").map(Duration::from_millis))?;
+        socket
+            .set_tcp_user_timeout(Some(Duration::from_millis(self.number("tcp_user_timeout").unwrap_or(usual_ms))))?;
         Ok(())
     }
 }

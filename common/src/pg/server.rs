@@ -10,6 +10,9 @@ use super::conninfo::{Conninfo, KEYWORDS, variable_name};
 use super::passfile;
 use crate::{Fault, Result, Side};
 
+/// Passing over one of these in silence would weaken a connection.
+const UNSUPPORTED_VARIABLES: [&str; 6] =
+    ["PGREQUIREAUTH", "PGREQUIREPEER", "PGSSLCERTMODE", "PGSSLCRL", "PGSSLCRLDIR", "PGSSLMINPROTOCOLVERSION"];
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -152,9 +155,16 @@ fn complete(written: &str) -> Result<Conninfo, String> {
             passfile::service(&own, &name).transpose().or_else(|| passfile::service(&shared, &name).transpose());
         settings.complete(found.ok_or(format!("service {name} is not defined in {}", own.display()))??);
     }
+    if let Some(name) = UNSUPPORTED_VARIABLES.iter().find(|name| variable(name).is_some_and(|value| !value.is_empty()))
+    {
+        return Err(format!("{name} is set, and Syncline cannot make the check that it asks for"));
+    }
     let mut defaults = Conninfo::default();
     for (key, name) in KEYWORDS.iter().filter(|(key, name)| !name.is_empty() && *key != "service") {
         defaults.set(key, variable(name).unwrap_or_default())?;
+    }
+    if defaults.get("sslmode").is_none() && variable("PGREQUIRESSL").is_some_and(|value| value.starts_with('1')) {
+        defaults.set("sslmode", "require".into())?;
     }
     settings.complete(defaults);
     Ok(settings)

@@ -3,6 +3,12 @@ SELECT coalesce(json_agg(json_build_object(
   'id', c.oid::int8,
   'name', json_build_object('schema', n.nspname, 'name', c.relname),
   'partitioned', c.relkind = 'p',
+  'ancestry', (
+    WITH RECURSIVE above (id, version) AS (
+      SELECT inhparent, xmin::text FROM pg_inherits WHERE inhrelid = c.oid
+      UNION SELECT inhparent, i.xmin::text FROM above JOIN pg_inherits i ON inhrelid = id)
+    SELECT coalesce(string_agg(id || ':' || version, ' ' ORDER BY id), '') FROM above),
+  'forces_row_security', c.relrowsecurity AND c.relforcerowsecurity,
   'file', c.relfilenode::int8,
   'columns', (
     SELECT coalesce(json_agg(json_build_object(

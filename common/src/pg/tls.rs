@@ -31,6 +31,9 @@ pub(super) fn config(server: &Server) -> Result<ClientConfig, String> {
     } else {
         None
     };
+    if roots.is_some() && in_home(".postgresql/root.crl").exists() {
+        return Err("~/.postgresql/root.crl exists, and Syncline cannot check revocation lists".into());
+    }
     let check_name = server.ssl_mode == SslMode::VerifyFull;
     let verifier = Verifier { roots, check_name, algorithms: provider.signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider.clone())

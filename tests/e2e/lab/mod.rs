@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub use self::bank::Bank;
 pub use self::cluster::Cluster;
 pub use self::net::Net;
-pub use self::node::{Node, Outcome, definition};
+pub use self::node::{Node, definition};
 pub use self::postgres::{Database, Postgres, assert_equal, installations, pair};
 
 #[track_caller]

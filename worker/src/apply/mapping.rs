@@ -23,8 +23,17 @@ pub enum Conversion {
     None,
     /// It is that type's text.
     FromText,
-    /// It has the source's type, which differs. Going by way of text refuses what a cast would round.
+    /// It has the source's type, which differs. Going by way of text refuses a fraction that a cast to an integer would round.
     ViaText,
+}
+
+#[derive(Debug)]
+pub struct Many {
+    pub array_type: u32,
+    pub element_type: u32,
+    /// There are no arrays of arrays. So each array goes inside a row of the table's own type whose other columns are
+    /// null, and these are the bytes before and after it.
+    pub wrapping: Option<(Vec<u8>, Vec<u8>)>,
 }
 
 #[derive(Debug)]
@@ -33,8 +42,8 @@ pub struct Bound {
     pub name: String,
     pub form: Form,
     pub parameter_type: u32,
-    /// None if the parameter is an array itself.
-    pub array_type: Option<u32>,
+    /// How many values go in one parameter, where they can.
+    pub many: Option<Many>,
     pub conversion: Conversion,
     /// The type under any domains, with no length. A cast to a type with a length would cut values short in silence.
     pub base: String,
@@ -141,8 +150,19 @@ impl Mapping {
 
     /// Whether these columns can be passed as one array each.
     pub fn takes_arrays(&self, columns: &[usize]) -> bool {
-        !columns.is_empty() && columns.iter().all(|at| self.columns[*at].array_type.is_some())
+        !columns.is_empty() && columns.iter().all(|at| self.columns[*at].many.is_some())
     }
+}
+
+fn wrapped(own: &Column, target: &Target) -> Many {
+    let ((element_type, array_type), columns) = (target.traits.row_type, &target.table.columns);
+    let nulls = |columns: &[Column]| -> Vec<u8> {
+        columns.iter().flat_map(|column| [column.type_id, u32::MAX]).flat_map(u32::to_be_bytes).collect()
+    };
+    let at = columns.partition_point(|column| column.number < own.number);
+    let before =
+        [&(columns.len() as u32).to_be_bytes()[..], &nulls(&columns[..at]), &own.type_id.to_be_bytes()].concat();
+    Many { array_type, element_type, wrapping: Some((before, nulls(&columns[at + 1..]))) }
 }
 
 fn bind(sent: &SentColumn, own: &Column, target: &Target) -> Option<Bound> {
@@ -152,11 +172,15 @@ fn bind(sent: &SentColumn, own: &Column, target: &Target) -> Option<Bound> {
         Form::Binary(id) if target.types.binary_as(own.type_id) == Some(id) => (Conversion::None, base_id, base.array),
         Form::Binary(id) => (Conversion::ViaText, id, target.types.base(id)?.1.array),
     };
+    let many = match array_type {
+        Some(array_type) => Some(Many { array_type, element_type: parameter_type, wrapping: None }),
+        None => (conversion == Conversion::None).then(|| wrapped(own, target)),
+    };
     Some(Bound {
         name: quote::name(&own.name),
         form: sent.form,
         parameter_type,
-        array_type,
+        many,
         conversion,
         base: base.sql.clone(),
         is_domain: base_id != own.type_id,

@@ -184,6 +184,7 @@ async fn explain(wire: &mut Wire, plan: &Plan<'_>, failure: Failure) -> Result<S
         (Origin::Link, Cause::WrongCount) => return Err(Fault::Superseded(Side::Target)),
         (Origin::Assumptions, _) => return Ok(Setback::Folding(None)),
         (Origin::Folded(table), _) => return Ok(Setback::Folding(Some(table))),
+        (_, Cause::Fault(fault)) if fault.sqlstate() == Some("42501") => return Err(fault),
         (Origin::Record(number), Cause::WrongCount) => (number, "the target has no such row".into()),
         (Origin::Record(number), Cause::Fault(Fault::Database { code, message, .. })) => {
             (number, format!("{message} (SQLSTATE {code})"))

@@ -22,6 +22,8 @@ use crate::target::table::{SIGNATURE, emptying};
 
 /// A chunk smaller than this is replayed, which is as quick.
 const LEAST_FOLD_BYTES: usize = 4 << 10;
+/// Folding copies a row's large values once for each update that leaves them alone. Past this, the chunk is replayed.
+const MAX_MERGED_BYTES: usize = 24 << 20;
 
 /// Which tables' changes are replayed in order. The rest are folded.
 #[derive(Clone, Debug)]
@@ -229,6 +231,8 @@ impl<'a> Planner<'a> {
         if mapping.target.traits.reacts {
             // Its triggers may read any table.
             self.flush_all()?;
+        } else if self.arena.allocated_bytes() > MAX_MERGED_BYTES {
+            self.flush(table)?;
         } else if !in_order {
             let mut fold = self.folds.entry(table).or_insert_with(|| Fold::new(mapping, self.arena));
             if !std::ptr::eq(fold.mapping, mapping) {

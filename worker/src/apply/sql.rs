@@ -7,7 +7,7 @@
 use syncline_common::pg::catalog::Filled;
 use syncline_common::pg::quote::join;
 
-use super::mapping::{Conversion, Finder, Mapping};
+use super::mapping::{Conversion, Finder, Many, Mapping};
 use super::script::Statement;
 
 const EQUALS: &str = "OPERATOR(pg_catalog.=)";
@@ -28,8 +28,13 @@ impl<'a> Parameters<'a> {
     fn values(&mut self, columns: &[usize]) -> Vec<String> {
         let value = |at: &usize| {
             let column = &self.mapping.columns[*at];
-            self.types.push(if self.set_wise { column.array_type.unwrap_or_default() } else { column.parameter_type });
-            column.value(&format!("{}{}", if self.set_wise { "u.c" } else { "$" }, self.types.len()))
+            let (many, number) = (column.many.as_ref().filter(|_| self.set_wise), self.types.len() + 1);
+            self.types.push(many.map_or(column.parameter_type, |many| many.array_type));
+            column.value(&match many {
+                None => format!("${number}"),
+                Some(Many { wrapping: None, .. }) => format!("u.c{number}"),
+                Some(_) => format!("(u.c{number}).{}", column.name),
+            })
         };
         columns.iter().map(value).collect()
     }

@@ -90,6 +90,9 @@ impl Tables {
         let gone = || Fault::Restart(format!("table {} is missing on the target", shape.name));
         let (stored, target) =
             self.stored.get(&shape.table).zip(self.targets.get(&shape.table).cloned().flatten()).ok_or_else(gone)?;
+        if stored.target.is_some_and(|id| id != target.table.id) {
+            return Err(gone());
+        }
         let (table, source) = (stored.source.name.to_string(), &stored.source);
         let retyped = shape.columns.iter().find(|sent| {
             source
@@ -112,7 +115,7 @@ impl Tables {
         let Some(id) = event.table() else { return Ok(None) };
         let stored = self.stored.get(&id);
         let Some((stored, snapshot)) = stored.and_then(|stored| Some((stored, stored.snapshot?))) else {
-            let pending = |table: &Table| StoredTable { source: table.clone(), snapshot: None, loading: false };
+            let pending = |table: &Table| StoredTable { source: table.clone(), ..StoredTable::default() };
             return Ok(if let Event::Defined(table) = event { Some((id, Some(pending(table)))) } else { None });
         };
         let table = stored.source.name.to_string();
@@ -143,6 +146,9 @@ impl Tables {
 fn unfollowable(before: &Table, now: &Table) -> Option<String> {
     if before.name != now.name {
         return Some(format!("was renamed to {}", now.name));
+    }
+    if before.ancestry != now.ancestry {
+        return Some("was attached or detached".into());
     }
     now.columns.iter().find_map(|column| {
         let (name, earlier) =

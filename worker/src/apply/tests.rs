@@ -192,9 +192,8 @@ async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &
         .await
         .unwrap();
     let table = |(id, (name, ..)): (u32, (&str, &str, bool))| {
-        let source =
-            catalog::Table { id, name: Name::new("public", name), partitioned: false, file: 0, columns: Vec::new() };
-        (id, StoredTable { source, snapshot: Some(Position(1)), loading: false })
+        let source = catalog::Table { id, name: Name::new("public", name), ..Default::default() };
+        (id, StoredTable { source, snapshot: Some(Position(1)), ..Default::default() })
     };
     let tables: BTreeMap<_, _> = (0..).zip(TABLES).map(table).collect();
     let stored = Stored { position: Some(Position(1)), tables, ..Stored::default() };

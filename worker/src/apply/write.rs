@@ -3,7 +3,7 @@
 use syncline_common::change::{Change, Row, Value};
 use syncline_common::codec::Malformed;
 
-use super::mapping::{Finder, Mapping};
+use super::mapping::{Finder, Many, Mapping};
 use super::script::{Check, Origin, Script, Statement, put_value};
 use super::sql;
 
@@ -187,19 +187,19 @@ impl<'a> Writer<'a> {
             });
         }
         name_statement(&mut self.name, mapping, verb, true, [set, &[]]);
-        let (mut arrays, mut count, mut bytes) = (vec![Vec::new(); columns.len()], 0, 0);
+        let manys: Vec<&Many> = columns.iter().filter_map(|at| mapping.columns[*at].many.as_ref()).collect();
+        let (mut arrays, mut count) = (vec![Vec::new(); columns.len()], 0);
         for (number, row) in rows.iter().enumerate() {
             row.split(mapping.width(), &mut self.new)?;
-            for (array, at) in arrays.iter_mut().zip(&columns) {
-                put_value(array, needed(self.new[*at])?);
+            for ((array, at), many) in arrays.iter_mut().zip(&columns).zip(&manys) {
+                put_element(array, many, needed(self.new[*at])?);
             }
-            (count, bytes) = (count + 1, bytes + row.0.len());
-            if number + 1 == rows.len() || (bytes >= PIECE_BYTES && !by_image) {
+            count += 1;
+            if number + 1 == rows.len() || (!by_image && arrays.iter().map(Vec::len).sum::<usize>() >= PIECE_BYTES) {
                 let parameters = |out: &mut Vec<u8>| {
-                    for (array, at) in arrays.iter_mut().zip(&columns) {
+                    for (array, many) in arrays.iter_mut().zip(&manys) {
                         // Its length; one dimension, which may hold nulls; the elements' type; their number; the first index.
-                        let head =
-                            [20 + array.len() as u32, 1, 1, mapping.columns[*at].parameter_type, count as u32, 1];
+                        let head = [20 + array.len() as u32, 1, 1, many.element_type, count as u32, 1];
                         out.extend_from_slice(head.map(u32::to_be_bytes).as_flattened());
                         out.append(array);
                     }
@@ -211,11 +211,21 @@ impl<'a> Writer<'a> {
                     parameters,
                     check(count),
                 );
-                (count, bytes) = (0, 0);
+                count = 0;
             }
         }
         Ok(())
     }
+}
+
+#[inline]
+fn put_element(array: &mut Vec<u8>, many: &Many, value: Option<&[u8]>) {
+    let Some((before, after)) = &many.wrapping else { return put_value(array, value) };
+    let length = before.len() + 4 + value.map_or(0, <[u8]>::len) + after.len();
+    array.extend_from_slice(&(length as u32).to_be_bytes());
+    array.extend_from_slice(before);
+    put_value(array, value);
+    array.extend_from_slice(after);
 }
 
 #[inline]

@@ -22,6 +22,11 @@ pub fn store(link: &str, steps: &[Step]) -> String {
     )
 }
 
+pub async fn discard(client: &mut Client, link: &str, numbers: &[i32]) -> Result<()> {
+    let sql = "DELETE FROM syncline.target_steps WHERE link = $1 AND number = ANY ($2::int[])";
+    client.value(sql, &[link, &format!("{{{}}}", quote::join(numbers, ","))]).await.map(drop)
+}
+
 pub async fn connect(context: &Context) -> Result<Client> {
     let mut client = context.server()?.client().await?;
     context.lease().join(&mut client).await?;
@@ -61,7 +66,9 @@ async fn one(client: &mut Client, link: &str, number: i32, step: &Step, failures
     let Fault::Database { code, message, .. } = &fault else { return Err(fault) };
     match step.need {
         _ if fault.passes() => Err(fault),
-        need if need == Need::Incidental || EXISTS.contains(&code.as_str()) => client.run(&remove).await,
+        need if need == Need::Incidental || (step.may_exist && EXISTS.contains(&code.as_str())) => {
+            client.run(&remove).await
+        }
         Need::Essential => {
             // The cause is often an extension or a type that could not be created before it.
             let earlier: String =

@@ -51,6 +51,7 @@ pub async fn run(shared: &Shared, mut stored: Stored) -> Result<()> {
     let context = &*shared.context;
     let mut client = create::connect(context).await?;
     if stored.steps.values().any(|step| step.phase == Phase::Early) {
+        create::discard(&mut client, &context.lease().link, &steps::of_uncreated_tables(&stored.steps)).await?;
         stored = create::run(context, &mut client, Phase::Early, 1).await?;
     }
     if stored.position.is_none() || stored.tables.values().any(|table| table.snapshot.is_none()) {
@@ -120,6 +121,13 @@ async fn prepare(shared: &Shared, client: &mut Client, stored: &Stored) -> Resul
         steps = steps::plan(&objects, |name| existing.contains(name), first);
     }
     let mut statements = String::new();
+    if first && findings.missing {
+        // The whole schema is tried again, so what failed before is of no interest.
+        statements = format!(
+            "DELETE FROM syncline.target_steps WHERE link = {} AND failure IS NOT NULL;",
+            quote::literal(&lease.link)
+        );
+    }
     let offered: BTreeSet<u32> = offer.tables.iter().map(|table| table.id).collect();
     for (id, _) in stored.tables.iter().filter(|(id, table)| table.snapshot.is_none() && !offered.contains(id)) {
         statements += &stored::forget_table(&lease.link, *id);
@@ -127,7 +135,7 @@ async fn prepare(shared: &Shared, client: &mut Client, stored: &Stored) -> Resul
     for table in &offer.tables {
         let own = stored.tables.get(&table.id);
         if own.is_none_or(|own| own.snapshot.is_none()) {
-            statements += &stored::put_table(&lease.link, table, None, own.is_some_and(|own| own.loading));
+            statements += &stored::put_table(&lease.link, table, None, stored.is_loading(table));
         }
     }
     client.run("BEGIN").await?;
@@ -142,8 +150,11 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored) -> Res
     // The snapshot lasts for as long as this stream is open.
     let mut holder = shared.open(ToAgent::Snapshot).await?;
     let snapshot: Snapshot = holder.incoming.receive().await?;
-    let unforeseen =
-        |table: &Table| stored.tables.get(&table.id).is_none_or(|own| own.snapshot.is_none() && own.source != *table);
+    let unforeseen = |table: &Table| {
+        stored.tables.get(&table.id).is_none_or(|own| {
+            own.snapshot.is_none() && (&own.source.name, &own.source.columns) != (&table.name, &table.columns)
+        })
+    };
     if snapshot.offer.tables.iter().any(unforeseen) {
         return Err(Fault::Restart("the source's tables changed before the snapshot".into()));
     }

@@ -51,6 +51,11 @@ pub struct Step {
     pub phase: Phase,
     pub need: Need,
     pub object: String,
+    /// Whether an object of the same name will do. An index of another table will not.
+    pub may_exist: bool,
+    /// The table that it creates, and those that it needs.
+    pub creates: Option<Name>,
+    pub needs: Vec<Name>,
     pub sql: String,
 }
 
@@ -59,6 +64,9 @@ pub fn analyze(table: &Name) -> Step {
         phase: Phase::Analyze,
         need: Need::Wanted,
         object: format!("statistics of {table}"),
+        may_exist: false,
+        creates: None,
+        needs: Vec::new(),
         sql: format!("ANALYZE {}", table.sql()),
     }
 }
@@ -68,6 +76,8 @@ pub fn analyze(table: &Name) -> Step {
 pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool, whole_schema: bool) -> Vec<Step> {
     let by_id: BTreeMap<u32, &SchemaObject> = objects.iter().map(|object| (object.id, object)).collect();
     let present = |object: &SchemaObject| object.relation.as_ref().is_some_and(&exists);
+    let attachments = objects.iter().filter(|object| object.kind == "TABLE ATTACH");
+    let attached: BTreeSet<u32> = attachments.flat_map(|object| object.depends_on.iter().copied()).collect();
     let mut needed = BTreeSet::<u32>::new();
     for object in objects.iter().rev().filter(|object| !present(object)) {
         if object.linked || needed.contains(&object.id) {
@@ -88,7 +98,7 @@ pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool, whole_sche
             (true, true) => depends_on().any(|other| created.contains(&other.id)),
             (false, _) => whole_schema || needed.contains(&object.id),
         };
-        if !wanted || present(object) {
+        if !wanted || (present(object) && !is_part) {
             continue;
         }
         created.insert(object.id);
@@ -107,9 +117,21 @@ pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool, whole_sche
         };
         let place = if object.schema == "-" { String::new() } else { format!("{}.", object.schema) };
         let name = quote::one_line(&format!("{} {place}{}", kind.to_lowercase(), object.tag));
-        steps.push(Step { phase, need, object: name, sql: without_replica_firing(object) });
+        // A partition that is attached to a parent with indexes gets its own at once.
+        let may_exist = !is_part || tables.iter().any(|table| attached.contains(&table.id));
+        let creates = object.relation.clone().filter(|_| kind == "TABLE");
+        let needs = tables.iter().filter_map(|table| table.relation.clone()).collect();
+        steps.push(Step { phase, need, object: name, may_exist, creates, needs, sql: without_replica_firing(object) });
     }
     steps
+}
+
+/// The steps for tables that an earlier attempt did not get to create. The source may have changed since, so these
+/// are planned afresh.
+pub fn of_uncreated_tables(steps: &BTreeMap<i32, Step>) -> Vec<i32> {
+    let uncreated: BTreeSet<&Name> = steps.values().filter_map(|step| step.creates.as_ref()).collect();
+    let concerned = |step: &Step| step.creates.is_some() || step.needs.iter().any(|name| uncreated.contains(name));
+    steps.iter().filter(|(_, step)| concerned(step)).map(|(number, _)| *number).collect()
 }
 
 /// What a trigger or a rule did on the source arrives as rows, so it must not fire on import as well.

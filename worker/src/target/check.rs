@@ -17,8 +17,10 @@ use super::table::Target;
 /// Tables per statement, well within the server's table of locks.
 const TABLES_AT_ONCE: usize = 200;
 
+#[derive(Default)]
 pub struct Findings {
     pub unmet: Vec<Unmet>,
+    pub notes: Vec<String>,
     /// Whether tables or sequences are to be created.
     pub missing: bool,
 }
@@ -30,6 +32,8 @@ struct Rights {
     schema_exists: bool,
     may_create: bool,
     may_write: bool,
+    unlogged: bool,
+    bypasses: bool,
     filtered: bool,
 }
 
@@ -38,7 +42,7 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
     let facts = catalog::facts(client).await?;
     let mut unmet = facts.unmet(Side::Target);
     if facts.major < syncline_common::pg::OLDEST_MAJOR {
-        return Ok(Findings { unmet, missing: false });
+        return Ok(Findings { unmet, ..Findings::default() });
     }
     if !client.json::<bool>("SELECT has_parameter_privilege('session_replication_role', 'SET')::text", &[]).await? {
         let role = quote::name(&facts.role);
@@ -50,10 +54,10 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
             format!("GRANT SET ON PARAMETER session_replication_role TO {role};"),
         ));
     }
-    let Some(offer) = offer else { return Ok(Findings { unmet, missing: false }) };
+    let Some(offer) = offer else { return Ok(Findings { unmet, ..Findings::default() }) };
     if offer.instance == facts.instance {
         unmet.push(Unmet::with_advice(Side::Target, "it is the same database as the source", "Name another database."));
-        return Ok(Findings { unmet, missing: false });
+        return Ok(Findings { unmet, ..Findings::default() });
     }
     let has_state = facts.may_keep_state
         && client.value("SELECT to_regclass('syncline.target_tables')::text", &[]).await?.is_some();
@@ -65,7 +69,10 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
         .filter(|table| stored.tables.get(&table.id).is_none_or(|own| own.snapshot.is_none()))
         .collect();
     let names: Vec<&Name> = wanted.iter().map(|table| &table.name).chain(&offer.sequences).collect();
-    let rights: Vec<Rights> = client.json(include_str!("rights.sql"), &[&to_json(&names)]).await?;
+    let mut rights: Vec<Rights> = client.json(include_str!("rights.sql"), &[&to_json(&names)]).await?;
+    for (table, rights) in wanted.iter().zip(&mut rights).filter(|(_, rights)| rights.kind.is_none()) {
+        rights.filtered = table.forces_row_security && !rights.bypasses;
+    }
     for lack in names.iter().zip(&rights).filter_map(|(name, rights)| lacking(name, rights, &facts)) {
         if !unmet.iter().any(|known| known.sql == lack.sql) {
             unmet.push(lack);
@@ -83,7 +90,7 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
             let problem = format!("{} does not fit the source's table: {}", source.name, misfits.join("; "));
             unmet.push(Unmet::with_advice(Side::Target, problem, "Alter it, or drop it to have it created."));
         }
-        let ours = stored.tables.get(&source.id).is_some_and(|own| own.loading);
+        let ours = stored.is_loading(source);
         if rule == CopyRule::Empty && !ours && rights.may_write && rights.schema_usable && !rights.filtered {
             must_be_empty.extend(target.as_ref().map(|target| &target.table));
         }
@@ -92,7 +99,18 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
     if has_state && rule != CopyRule::Append {
         unmet.extend(claimed(client, link, &wanted).await?);
     }
-    Ok(Findings { unmet, missing: rights.iter().any(|rights| rights.kind.is_none()) })
+    let notes =
+        wanted.iter().zip(&targets).filter_map(|(source, target)| retyped(source, &target.as_ref()?.table)).collect();
+    Ok(Findings { unmet, notes, missing: rights.iter().any(|rights| rights.kind.is_none()) })
+}
+
+fn retyped(source: &Table, target: &Table) -> Option<String> {
+    let differing = source.columns.iter().filter_map(|column| {
+        let own = target.column(&column.name).filter(|own| own.declared != column.declared)?;
+        Some(format!("{} from {} to {}", quote::shown(&column.name), column.declared, own.declared))
+    });
+    let list = quote::one_line(&quote::join(differing, ", "));
+    (!list.is_empty()).then(|| format!("table {} converts {list}; a narrower type may round values", source.name))
 }
 
 fn lacking(name: &Name, rights: &Rights, facts: &Facts) -> Option<Unmet> {
@@ -115,7 +133,12 @@ fn lacking(name: &Name, rights: &Rights, facts: &Facts) -> Option<Unmet> {
                 if rights.kind == Some('S') { "SELECT, UPDATE" } else { "SELECT, INSERT, UPDATE, DELETE, TRUNCATE" };
             grant(&format!("write to {name}"), format!("{usage}GRANT {what} ON {} TO {role};", name.sql()))
         }
-        Some(_) if rights.filtered => {
+        Some(_) if rights.unlogged => {
+            let problem =
+                format!("table {name} is unlogged, so a crash would take its rows but not the link's position");
+            Some(Unmet::with_sql(Side::Target, problem, format!("ALTER TABLE {} SET LOGGED;", name.sql())))
+        }
+        _ if rights.filtered => {
             grant(&format!("pass the row security of {name}"), format!("ALTER ROLE {role} BYPASSRLS;"))
         }
         _ => None,

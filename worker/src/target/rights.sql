@@ -7,6 +7,8 @@ SELECT coalesce(json_agg(json_build_object(
   'may_write', coalesce((
     SELECT bool_and(has_table_privilege(c.oid, privilege)) FROM unnest(
       CASE c.relkind WHEN 'S' THEN '{SELECT,UPDATE}' ELSE '{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}' END::text[]) AS privilege), false),
+  'unlogged', coalesce(c.relpersistence = 'u' AND c.relkind = 'r', false),
+  'bypasses', (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user),
   'filtered', coalesce(c.relrowsecurity AND row_security_active(c.oid), false)
 ) ORDER BY place), '[]')::text
 FROM json_array_elements($1::json) WITH ORDINALITY AS given (wanted, place)

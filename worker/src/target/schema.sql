@@ -16,6 +16,7 @@ CREATE TABLE syncline.target_tables (
   link text REFERENCES syncline.target_links ON DELETE CASCADE,
   id oid, -- on the source
   source json NOT NULL,
+  target regclass, -- the very table that was copied into, also after a dump and restore
   snapshot pg_lsn,
   loading bool NOT NULL DEFAULT false, -- its rows are those of an unfinished copy
   PRIMARY KEY (link, id)

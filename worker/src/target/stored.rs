@@ -14,10 +14,12 @@ use crate::copy::steps::{Phase, Step};
 pub const SCHEMA: &str = include_str!("schema.sql");
 pub const REMOVAL: &str = "DROP TABLE syncline.target_steps, syncline.target_tables, syncline.target_links";
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct StoredTable {
     /// As the source last described it.
     pub source: Table,
+    /// The id of the table that it was copied into.
+    pub target: Option<u32>,
     pub snapshot: Option<Position>,
     pub loading: bool,
 }
@@ -34,16 +36,26 @@ pub struct Stored {
 }
 
 impl Stored {
-    /// A table that has gone from the target is returned as one that is still to be copied.
+    /// A table that has gone from the target, or been replaced there, is returned as one that is still to be copied.
     pub async fn load(session: &mut impl Sql, lease: &Lease) -> Result<Self> {
         let stored: Option<Self> = session.json(include_str!("stored.sql"), &[&lease.link]).await?;
         let mut stored = stored.unwrap_or_default();
         let found =
             catalog::find(session, &stored.tables.values().map(|table| &table.source.name).collect::<Vec<_>>()).await?;
-        for (table, _) in stored.tables.values_mut().zip(found).filter(|(_, found)| found.is_none()) {
+        for (table, _) in stored
+            .tables
+            .values_mut()
+            .zip(found)
+            .filter(|(table, found)| found.is_none_or(|(id, _)| Some(id) != table.target))
+        {
             (table.snapshot, table.loading) = (None, false);
         }
         Ok(stored)
+    }
+
+    /// Whether the rows in the target's table of this name are those of an unfinished copy.
+    pub fn is_loading(&self, source: &Table) -> bool {
+        self.tables.get(&source.id).is_some_and(|own| own.loading && own.source.name == source.name)
     }
 
     pub fn needs_copy(&self) -> bool {
@@ -55,11 +67,13 @@ impl Stored {
 
 /// A statement that records a table, with its snapshot if it has been copied.
 pub fn put_table(link: &str, source: &Table, snapshot: Option<Position>, loading: bool) -> String {
+    let target = quote::literal(&source.name.sql());
     let (link, id, source) = (quote::literal(link), source.id, quote::literal(&to_json(source)));
     let snapshot = snapshot.map_or("NULL".into(), |position| format!("'{position}'"));
     format!(
-        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, {snapshot}, {loading}) ON CONFLICT (link, id)
-         DO UPDATE SET source = excluded.source, snapshot = excluded.snapshot, loading = excluded.loading;"
+        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, to_regclass({target}), {snapshot}, {loading})
+         ON CONFLICT (link, id) DO UPDATE SET (source, target, snapshot, loading) =
+         (excluded.source, excluded.target, excluded.snapshot, excluded.loading);"
     )
 }
 

@@ -1,7 +1,8 @@
 SELECT json_build_object(
   'position', position,
   'counts', to_json(l),
-  'tables', (SELECT coalesce(json_object_agg(id, json_build_object('source', source, 'snapshot', snapshot, 'loading', loading)), '{}')
+  'tables', (SELECT coalesce(json_object_agg(id, json_build_object('source', source, 'target', target::oid::int8,
+               'snapshot', snapshot, 'loading', loading)), '{}')
              FROM syncline.target_tables WHERE link = $1),
   'steps', (SELECT coalesce(json_object_agg(number, step), '{}') FROM syncline.target_steps WHERE link = $1 AND failure IS NULL),
   'notes', (SELECT coalesce(json_agg(failure ORDER BY number), '[]') FROM syncline.target_steps WHERE link = $1 AND failure IS NOT NULL)

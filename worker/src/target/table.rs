@@ -24,8 +24,10 @@ pub struct Traits {
     pub signature: String,
     /// Its unique indexes that are checked at once, the best first.
     pub keys: Vec<Vec<KeyColumn>>,
-    /// The first column of each index.
+    /// The first column of each B-tree.
     pub indexed: Vec<i16>,
+    /// The type of its rows, and of an array of them.
+    pub row_type: (u32, u32),
     /// Whether triggers or rules fire on import, so that the order of changes can show.
     pub reacts: bool,
     /// Itself and its partitions.

@@ -15,7 +15,9 @@ SELECT coalesce(json_object_agg(c.oid, json_build_object(
     ) ORDER BY i.indisprimary DESC, i.indnkeyatts, i.indexrelid), '[]')
     FROM pg_index i
     WHERE i.indrelid = c.oid AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL),
-  'indexed', (SELECT coalesce(json_agg(indkey[0]), '[]') FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL),
+  'indexed', (SELECT coalesce(json_agg(indkey[0]), '[]') FROM pg_index JOIN pg_class x ON x.oid = indexrelid
+    WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL AND x.relam = (SELECT oid FROM pg_am WHERE amname = 'btree')),
+  'row_type', (SELECT json_build_array(t.oid::int8, typarray::int8) FROM pg_type t WHERE t.oid = c.reltype),
   'reacts', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (family) AND tgenabled IN ('R', 'A'))
     OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('R', 'A')),
   'family', family::int8[],
