@@ -123,6 +123,8 @@ pub enum Fault {
     Peer { peer: String, cause: String },
     #[error("{peer} and this program do not accept each other: {cause}")]
     Untrusted { peer: String, cause: String },
+    #[error("this member has been removed from the cluster, and its certificate is revoked")]
+    Revoked,
     #[error("the cluster has no leader at the moment")]
     NotLeader,
     #[error("malformed data: {0}")]
@@ -174,7 +176,7 @@ impl Fault {
             SchemaChanged { .. } | Mismatch { .. } | Conflict { .. } | Malformed(_) => Recovery::Stop,
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
-            QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) => Recovery::Refuse,
+            QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
             InLink { fault, .. } => fault.recovery(),
         }
     }
@@ -216,6 +218,7 @@ impl Fault {
             FolderInUse(_) => "stop that process, or choose another --data-dir".into(),
             Peer { .. } => "check that it is running, and that UDP reaches its port".into(),
             Untrusted { .. } => "join or log in again with a new token, and check the clocks and releases".into(),
+            Revoked => "to come back, join or log in with a new token and an empty data folder".into(),
             NotLeader => "start a majority of the coordinators, or see `syncline node recover --help`".into(),
             Malformed(_) => "check that every node runs the same release of Syncline".into(),
             InLink { link, fault } => return fault.remedy(link),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -15,7 +15,6 @@ use crate::transport::Endpoint;
 use crate::{Fault, Result, lock};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Known {
@@ -88,26 +87,17 @@ impl Leader {
 
     /// Asks all coordinators side by side, so that a dead one costs no time. May be cancelled.
     async fn locate(&self) -> Result<String> {
-        let (mut probes, mut asked, mut refusal) = (FuturesUnordered::new(), BTreeSet::new(), None::<(Fault, Instant)>);
+        let (mut probes, mut asked) = (FuturesUnordered::new(), BTreeSet::new());
         lock(&self.known).answered = None;
         loop {
             let fresh = self.coordinators().into_iter().filter(|address| asked.insert(address.clone()));
             probes.extend(fresh.map(|address| self.probe(address)));
             match tokio::time::timeout(Duration::from_millis(20), probes.next()).await {
-                Ok(Some(Ok(leader))) => return Ok(leader),
-                Ok(Some(Err(fault))) => {
-                    lock(&self.known).setback = Some(fault.clone());
-                    refusal = Some((fault, Instant::now()));
-                }
+                // Any other refusal may come from a stranger at an old address.
+                Ok(Some(Err(fault))) if fault != Fault::Revoked => lock(&self.known).setback = Some(fault),
+                Ok(Some(outcome)) => return outcome,
                 Ok(None) => return Err(self.setback()),
-                // One refusal may come from a stranger at an old address, so the others get a moment to answer.
-                Err(_) => {
-                    if let Some((fault, _)) = refusal.take_if(|(_, at)| at.elapsed() > REFUSAL_PATIENCE)
-                        && lock(&self.known).answered.is_none()
-                    {
-                        return Err(fault);
-                    }
-                }
+                Err(_) => {}
             }
         }
     }

@@ -29,10 +29,6 @@ fn allowed(caller: &Identity, request: &ToCoordinator) -> bool {
     }
 }
 
-fn no_member() -> Fault {
-    Fault::Refused("this is no longer a member of the cluster: empty its data folder, and join with a new token".into())
-}
-
 fn checked(address: String) -> Result<String> {
     let sound = address.len() <= MAX_ADDRESS_BYTES && address.chars().all(|c| c.is_ascii_graphic());
     if sound { Ok(address) } else { Err(Fault::Usage("an address is a host and a port".into())) }
@@ -57,11 +53,11 @@ impl Handler for Coordinator {
                 to.send(&self.join(caller, name, address, public_key).await?).await
             }
             ToCoordinator::Announce { address } => {
-                self.confirmed().await?.by_id(caller.id).ok_or_else(no_member)?;
+                self.confirmed().await?.by_id(caller.id).ok_or(Fault::Revoked)?;
                 to.send(&self.announce(caller.id, checked(address)?).await?).await
             }
             ToCoordinator::Renew { public_key } => {
-                self.confirmed().await?.by_id(caller.id).ok_or_else(no_member)?;
+                self.confirmed().await?.by_id(caller.id).ok_or(Fault::Revoked)?;
                 to.send(&self.authority.issue(caller, &public_key, None)?).await
             }
             ToCoordinator::Established { link } => {

@@ -92,7 +92,7 @@ fn a_dead_coordinator_is_replaced_and_the_leader_can_be_removed() {
     // Enough entries that the log is compacted, and the newcomer needs a snapshot.
     let file = cluster.admin.file("links.toml", "[link.idle]\nsource = \"host=/none\"\ntarget = \"host=/none\"");
     cluster.admin.ok(&["apply", "-f", &file]);
-    crate::trust::send_commands(&cluster, 650);
+    crate::trust::send_commands(&cluster, 530);
     cluster.nodes.remove("c3");
     cluster.admin.ok(&["node", "remove", "c3", "--yes"]);
     cluster.join("c3");

@@ -43,6 +43,8 @@ fn an_added_column_is_followed_once_the_target_has_it() {
     source.sql("ALTER TABLE t DROP n; INSERT INTO t VALUES (3, 'c', 't')");
     node.wait();
     assert_equal(&source, &target, "SELECT id, v, extra FROM t ORDER BY id");
+    source.sql("ALTER TABLE t ADD n int");
+    assert_has(&node.fails(1, &["wait"]), &["gained a column n"]);
 }
 
 #[test]

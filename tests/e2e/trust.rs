@@ -8,7 +8,7 @@ use syncline_common::identity::{Authority, Credentials, Identity};
 use syncline_common::member::{CONTROL_FILE, NODE_FILE, Stored};
 use syncline_common::supply::ToAgent;
 use syncline_common::transport::Endpoint;
-use syncline_common::{Fault, Result, folder};
+use syncline_common::{Result, folder};
 
 use crate::lab::*;
 
@@ -102,9 +102,14 @@ fn foreign_expired_and_revoked_certificates_are_refused_by_every_node() {
     eventually("it had expired", || {
         expired.certified().unwrap().expires + Duration::from_secs(1) < std::time::SystemTime::now()
     });
-    for caller in [Caller::new(&foreign), Caller::new(&expired), Caller::new(&removed), held] {
-        assert!(matches!(caller.ask(&leader, &ToCoordinator::Locate), Err(Fault::Untrusted { .. })));
-        assert!(matches!(caller.ask(&worker, &ToNode::<()>::Report), Err(Fault::Untrusted { .. })));
+    for (caller, refusal) in [
+        (Caller::new(&foreign), "UnknownIssuer"),
+        (Caller::new(&expired), "expired"),
+        (Caller::new(&removed), "revoked"),
+        (held, "revoked"),
+    ] {
+        assert_fault(caller.ask(&leader, &ToCoordinator::Locate), refusal);
+        assert_fault(caller.ask(&worker, &ToNode::<()>::Report), refusal);
     }
 }
 

@@ -22,7 +22,7 @@ use crate::{Fault, Result, lock};
 
 /// Why a connection was closed, as its peer is told.
 const CLOSING: u32 = 0;
-const UNTRUSTED: u32 = 1;
+const REVOKED: u32 = 1;
 const MALFORMED: u32 = 2;
 /// How long a peer has to say what it wants.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -201,7 +201,9 @@ async fn serve_connection<H: Handler>(
     mut revoked: watch::Receiver<BTreeSet<MemberId>>,
     handler: Arc<H>,
 ) {
-    let Ok(caller) = certified(&connection) else { return connection.close(UNTRUSTED.into(), b"unknown certificate") };
+    let Ok(caller) = certified(&connection) else {
+        return connection.close(MALFORMED.into(), b"the certificate names no member");
+    };
     let mut requests = tokio::task::JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -210,7 +212,7 @@ async fn serve_connection<H: Handler>(
             accepted = connection.accept_bi() => Some(accepted),
         };
         let halves = match accepted {
-            None => return connection.close(UNTRUSTED.into(), b"the certificate has been revoked"),
+            None => return connection.close(REVOKED.into(), b"the certificate has been revoked"),
             Some(_) if caller.expires < SystemTime::now() => {
                 return connection.close(CLOSING.into(), b"the certificate has expired");
             }
@@ -256,8 +258,7 @@ fn lost(peer: &str, error: ConnectionError) -> Fault {
         ConnectionError::ConnectionClosed(close) => u64::from(close.error_code),
         ConnectionError::ApplicationClosed(close) => {
             let cause = crate::pg::quote::one_line(&String::from_utf8_lossy(&close.reason));
-            let untrusted = close.error_code == UNTRUSTED.into();
-            return if untrusted { Fault::Untrusted { peer, cause } } else { Fault::Peer { peer, cause } };
+            return if close.error_code == REVOKED.into() { Fault::Revoked } else { Fault::Peer { peer, cause } };
         }
         _ => 0,
     };

@@ -75,7 +75,7 @@ impl Bound {
 pub enum Finder {
     /// By a unique index, whose operators come with each column unless it is no B-tree.
     Key(Vec<Option<BTreeMap<u8, String>>>),
-    /// Any one row whose identifying columns print the same. Equality will not do: some types have none, and others
+    /// By rows whose identifying columns print the same. Equality will not do: some types have none, and others
     /// call different values equal. The columns listed narrow the search first.
     Image { narrowing: Vec<usize>, indexed: bool },
 }

@@ -181,11 +181,14 @@ async fn explain(wire: &mut Wire, plan: &Plan<'_>, failure: Failure) -> Result<S
     let (number, cause) = match (failure.origin, failure.cause) {
         (_, Cause::Fault(fault)) if fault.passes() || fault.sqlstate().is_none() => return Err(fault),
         (Origin::Link, Cause::Fault(fault)) => return Err(fault),
-        (Origin::Link, Cause::WrongCount) => return Err(Fault::Superseded(Side::Target)),
+        (Origin::Link, Cause::WrongCount(_)) => return Err(Fault::Superseded(Side::Target)),
         (Origin::Assumptions, _) => return Ok(Setback::Folding(None)),
         (Origin::Folded(table), _) => return Ok(Setback::Folding(Some(table))),
         (_, Cause::Fault(fault)) if fault.sqlstate() == Some("42501") => return Err(fault),
-        (Origin::Record(number), Cause::WrongCount) => (number, "the target has no such row".into()),
+        (Origin::Record(number), Cause::WrongCount(Some(2..))) => {
+            (number, "the target has more than one such row".into())
+        }
+        (Origin::Record(number), Cause::WrongCount(_)) => (number, "the target has no such row".into()),
         (Origin::Record(number), Cause::Fault(Fault::Database { code, message, .. })) => {
             (number, format!("{message} (SQLSTATE {code})"))
         }

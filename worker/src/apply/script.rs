@@ -68,7 +68,7 @@ impl Origin {
 #[derive(Debug)]
 pub enum Cause {
     Fault(Fault),
-    WrongCount,
+    WrongCount(Option<u64>),
 }
 
 #[derive(Debug)]
@@ -143,12 +143,12 @@ impl Script {
     /// Sends the statements, and checks their answers. Must not be cancelled, unless the session is dropped.
     pub async fn run(&mut self, wire: &mut Wire) -> Result<(), Failure> {
         self.out.extend_from_slice(SYNC);
-        let (checks, mut done, mut miscounted) = (&self.checks, 0, false);
+        let (checks, mut done, mut miscounted) = (&self.checks, 0, None);
         let outcome = wire.exchange(&self.out, |answer| {
-            if answer.tag == b'C' && !miscounted {
+            if answer.tag == b'C' && miscounted.is_none() {
                 let expected = checks.get(done).and_then(|check| check.rows);
-                miscounted = expected.is_some_and(|expected| row_count(answer.body) != Some(expected));
-                done += usize::from(!miscounted);
+                miscounted = expected.map(|_| row_count(answer.body)).filter(|found| *found != expected);
+                done += usize::from(miscounted.is_none());
             }
             Ok(())
         });
@@ -157,9 +157,9 @@ impl Script {
         self.out.clear();
         self.out.shrink_to(KEPT_BYTES);
         self.checks.clear();
-        match outcome {
-            _ if miscounted => Err(Failure { origin, cause: Cause::WrongCount }),
-            outcome => outcome.map_err(|fault| Failure { origin, cause: Cause::Fault(fault) }),
+        match miscounted {
+            Some(found) => Err(Failure { origin, cause: Cause::WrongCount(found) }),
+            None => outcome.map_err(|fault| Failure { origin, cause: Cause::Fault(fault) }),
         }
     }
 

@@ -75,8 +75,10 @@ impl<'a> Parameters<'a> {
                 );
                 let (table, narrow) = (mapping.target.table.only(), narrow.collect::<String>());
                 let (stored, wanted) = images(mapping, &values);
-                let matching = format!("FROM {table} AS t WHERE {narrow}{stored} {EQUALS} (SELECT {wanted}) LIMIT 1");
-                format!("(t.tableoid, t.ctid) {EQUALS} (SELECT t.tableoid, t.ctid {matching})")
+                let matching = format!("{narrow}{stored} {EQUALS} (SELECT {wanted})");
+                // Identical rows are interchangeable. Two rows with one key are not, and must show in the count.
+                let one = format!("SELECT t.tableoid, t.ctid FROM {table} AS t WHERE {matching} LIMIT 1");
+                if mapping.shape.full_identity { format!("(t.tableoid, t.ctid) {EQUALS} ({one})") } else { matching }
             }
         }
     }

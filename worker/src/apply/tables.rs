@@ -127,8 +127,13 @@ impl Tables {
                 Some(change) => change,
                 None => {
                     let misfits = target.misfits(now, |column| stored.source.column(&column.name).is_some());
+                    // A dropped column stays on record, since the target keeps its old values under that name.
+                    let mut source = now.clone();
+                    source
+                        .columns
+                        .extend(stored.source.columns.iter().filter(|old| now.column(&old.name).is_none()).cloned());
                     return match misfits.is_empty() {
-                        true => Ok(Some((id, Some(StoredTable { source: now.clone(), ..stored.clone() })))),
+                        true => Ok(Some((id, Some(StoredTable { source, ..stored.clone() })))),
                         false => {
                             Err(Fault::Mismatch { table, cause: format!("on the target, {}", misfits.join("; ")) })
                         }

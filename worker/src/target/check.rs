@@ -1,6 +1,6 @@
 //! Everything that a link needs of its target, found at once and without changing anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use syncline_common::change::Name;
@@ -73,8 +73,9 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
     for (table, rights) in wanted.iter().zip(&mut rights).filter(|(_, rights)| rights.kind.is_none()) {
         rights.filtered = table.forces_row_security && !rights.bypasses;
     }
-    for lack in names.iter().zip(&rights).filter_map(|(name, rights)| lacking(name, rights, &facts)) {
-        if !unmet.iter().any(|known| known.sql == lack.sql) {
+    let mut fixes: BTreeSet<_> = unmet.iter().map(|known| known.sql.clone()).collect();
+    for lack in names.iter().zip(&rights).flat_map(|(name, rights)| lacking(name, rights, &facts)) {
+        if fixes.insert(lack.sql.clone()) {
             unmet.push(lack);
         }
     }
@@ -113,36 +114,34 @@ fn retyped(source: &Table, target: &Table) -> Option<String> {
     (!list.is_empty()).then(|| format!("table {} converts {list}; a narrower type may round values", source.name))
 }
 
-fn lacking(name: &Name, rights: &Rights, facts: &Facts) -> Option<Unmet> {
-    let (role, schema) = (quote::name(&facts.role), quote::name(&name.schema));
-    let grant =
-        |what: &str, sql: String| Some(Unmet::with_sql(Side::Target, format!("role {role} may not {what}"), sql));
-    match rights.kind {
-        None if !rights.may_create && !rights.schema_exists => Some(facts.needs_create(Side::Target)),
-        None if !rights.may_create || !rights.schema_usable => grant(
-            &format!("create tables in schema {schema}"),
-            format!("GRANT USAGE, CREATE ON SCHEMA {schema} TO {role};"),
-        ),
-        Some(_) if !rights.schema_usable || !rights.may_write => {
-            let usage = if rights.schema_usable {
-                String::new()
-            } else {
-                format!("GRANT USAGE ON SCHEMA {schema} TO {role}; ")
-            };
-            let what =
-                if rights.kind == Some('S') { "SELECT, UPDATE" } else { "SELECT, INSERT, UPDATE, DELETE, TRUNCATE" };
-            grant(&format!("write to {name}"), format!("{usage}GRANT {what} ON {} TO {role};", name.sql()))
-        }
-        Some(_) if rights.unlogged => {
-            let problem =
-                format!("table {name} is unlogged, so a crash would take its rows but not the link's position");
-            Some(Unmet::with_sql(Side::Target, problem, format!("ALTER TABLE {} SET LOGGED;", name.sql())))
-        }
-        _ if rights.filtered => {
-            grant(&format!("pass the row security of {name}"), format!("ALTER ROLE {role} BYPASSRLS;"))
-        }
-        _ => None,
+fn lacking(name: &Name, rights: &Rights, facts: &Facts) -> Vec<Unmet> {
+    let (role, schema, mut unmet) = (quote::name(&facts.role), quote::name(&name.schema), Vec::new());
+    let grant = |what: String, sql: String| Unmet::with_sql(Side::Target, format!("role {role} may not {what}"), sql);
+    if !rights.schema_usable {
+        unmet.push(grant(format!("use schema {schema}"), format!("GRANT USAGE ON SCHEMA {schema} TO {role};")));
     }
+    match rights.kind {
+        None if !rights.may_create && !rights.schema_exists => unmet.push(facts.needs_create(Side::Target)),
+        None if !rights.may_create => {
+            unmet.push(grant(
+                format!("create tables in schema {schema}"),
+                format!("GRANT CREATE ON SCHEMA {schema} TO {role};"),
+            ));
+        }
+        Some(kind) if !rights.may_write => {
+            let what = if kind == 'S' { "SELECT, UPDATE" } else { "SELECT, INSERT, UPDATE, DELETE, TRUNCATE" };
+            unmet.push(grant(format!("write to {name}"), format!("GRANT {what} ON {} TO {role};", name.sql())));
+        }
+        _ => {}
+    }
+    if rights.filtered {
+        unmet.push(grant(format!("pass the row security of {name}"), format!("ALTER ROLE {role} BYPASSRLS;")));
+    }
+    if rights.unlogged {
+        let problem = format!("table {name} is unlogged, so a crash would take its rows but not the link's position");
+        unmet.push(Unmet::with_sql(Side::Target, problem, format!("ALTER TABLE {} SET LOGGED;", name.sql())));
+    }
+    unmet
 }
 
 async fn holding_rows(client: &mut Client, tables: &[&Table]) -> Result<Vec<Unmet>> {
