@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use syncline_common::control::{Command, ToCoordinator};
+use syncline_common::definition::{Definitions, Label};
 use syncline_common::member::{CONTROL_FILE, Member, NODE_FILE, Stored};
 use syncline_common::report::Status;
 use syncline_common::{Fault, Result, folder};
@@ -89,6 +90,24 @@ impl Control {
 
     pub async fn command(&mut self, command: Command) -> Result<()> {
         self.call(PATIENCE, &ToCoordinator::Command { id: rand::random(), command }).await
+    }
+
+    /// The link that is named, or else the only one.
+    pub async fn link(&mut self, named: Option<Label>) -> Result<Label> {
+        if let Some(name) = named {
+            return Ok(name);
+        }
+        let mut links = self.call::<Definitions>(PATIENCE, &ToCoordinator::Definitions).await?.links;
+        match links.pop_first() {
+            Some((name, _)) if links.is_empty() => Ok(name),
+            Some(_) => Err(Fault::Usage("there are several links: name one (for an hds command, with -d)".into())),
+            None => Err(Fault::Refused("no link is defined".into())),
+        }
+    }
+
+    /// The name under which commands have been sent.
+    pub fn own_name(&self) -> Option<Label> {
+        self.connected.as_ref().map(|(_, member)| member.name())
     }
 
     /// With no leader, this is what any coordinator knows.

@@ -13,7 +13,9 @@ use clap::{Parser, Subcommand};
 use syncline_common::identity::Role;
 use syncline_common::{Fault, Result};
 
-use self::commands::{apply, check, demo, drop, login, node, run, serve, start, status, stop, token, wait};
+use self::commands::{
+    apply, check, conflicts, demo, drop, hds, import, login, node, queue, run, serve, start, status, stop, token, wait,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -52,6 +54,19 @@ enum Command {
     Start(start::Options),
     /// Stop links
     Stop(stop::Options),
+    /// Pause a link's import, while reception goes on
+    Pause(import::Pause),
+    /// Resume a link's import, or switch its method
+    Resume(import::Resume),
+    /// Raise an event in a link's stream of changes
+    Event(import::Event),
+    /// Show the change that stopped import, with both rows
+    Conflicts(conflicts::Options),
+    /// Settle that one change, and go on
+    Resolve(conflicts::Resolve),
+    /// Read a link's import queue
+    #[command(subcommand)]
+    Queue(queue::Command),
     /// Undo all that a link did, except the copied tables
     Drop(drop::Options),
     /// Store definitions in a cluster, and start the links that are new
@@ -71,6 +86,8 @@ enum Command {
     /// List, drain, remove or recover nodes
     #[command(subcommand)]
     Node(node::Command),
+    #[command(flatten)]
+    Datareplicator(hds::Command),
 }
 
 fn usual_data_dir() -> Result<PathBuf> {
@@ -89,6 +106,13 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
         Command::Wait(options) => wait::run(options, folder).await,
         Command::Start(options) => start::run(options, folder).await,
         Command::Stop(options) => stop::run(options, folder).await,
+        Command::Pause(options) => import::pause(options, folder).await,
+        Command::Resume(options) => import::resume(options, folder).await,
+        Command::Event(options) => import::event(options, folder).await,
+        Command::Conflicts(options) => conflicts::run(options, folder).await,
+        Command::Resolve(options) => conflicts::resolve(options, folder).await,
+        Command::Queue(command) => queue::run(command, folder).await,
+        Command::Datareplicator(command) => hds::run(command, folder).await,
         Command::Drop(options) => drop::run(options, folder).await,
         Command::Apply(options) => apply::run(options, folder).await,
         Command::Definitions => apply::print_stored(folder).await,
@@ -102,7 +126,13 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
 }
 
 fn main() {
-    let arguments = Arguments::parse();
+    let mut words: Vec<_> = std::env::args_os().collect();
+    // Linked under the name of one of Datareplicator's commands, it is that command.
+    let called = words.first().and_then(|program| std::path::Path::new(program).file_name()?.to_str());
+    if let Some(name) = called.filter(|name| hds::Command::has_subcommand(name)).map(String::from) {
+        words.splice(..1, ["syncline".into(), name.into()]);
+    }
+    let arguments = Arguments::parse_from(words);
     let serves =
         matches!(arguments.command, Command::Run(_) | Command::Coordinator(_) | Command::Agent(_) | Command::Worker(_));
     arguments.logging.install(serves);

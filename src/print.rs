@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 use syncline_common::Fault;
-use syncline_common::report::{CopyProgress, LinkStatus, NodeStatus, Status};
+use syncline_common::report::{CopyProgress, ImportGroupStatus, LinkStatus, NodeStatus, Status};
 
 /// A reader that has gone away, as `head` does, is no error.
 pub fn out(text: impl std::fmt::Display) {
@@ -24,7 +24,7 @@ pub fn json(value: &impl Serialize) -> String {
 }
 
 /// The word that `--json` uses for a state.
-fn word(value: &impl Serialize) -> String {
+pub fn word(value: &impl Serialize) -> String {
     json(value).trim_matches('"').into()
 }
 
@@ -67,6 +67,10 @@ pub fn copy(copy: &CopyProgress) -> String {
     }
 }
 
+pub fn import_group(group: &ImportGroupStatus) -> String {
+    format!("{} {} at {}", group.name, if group.error.is_some() { "has failed" } else { "is" }, group.position)
+}
+
 pub fn nodes<'a>(nodes: impl Iterator<Item = &'a NodeStatus>, status: &Status) -> String {
     let row = |node: &NodeStatus| {
         let state = match node.up {
@@ -99,6 +103,7 @@ pub fn status(status: &Status) -> String {
         [
             link.name.to_string(),
             word(&link.state),
+            word(&link.method),
             or_dash(link.lag_seconds, seconds),
             or_dash(link.lag_bytes, bytes),
             or_dash(link.retained_bytes, bytes),
@@ -108,13 +113,21 @@ pub fn status(status: &Status) -> String {
     };
     text += &format!(
         "\n\n{}",
-        table(["LINK", "STATE", "LAG", "BEHIND", "RETAINED", "CHANGES/S", "SLOWEST"], status.links.iter().map(row))
+        table(
+            ["LINK", "STATE", "METHOD", "LAG", "BEHIND", "RETAINED", "CHANGES/S", "SLOWEST"],
+            status.links.iter().map(row)
+        )
     );
     for link in &status.links {
         let lines =
             [("copy", link.copy.as_ref().map(copy)), ("error", link.error.clone()), ("remedy", link.remedy.clone())];
+        let groups = link
+            .import_groups
+            .iter()
+            .filter(|_| link.error.is_some())
+            .map(|group| ("import group", Some(import_group(group))));
         let lines: Vec<_> =
-            lines.into_iter().chain(link.notes.iter().map(|note| ("note", Some(note.clone())))).collect();
+            lines.into_iter().chain(groups).chain(link.notes.iter().map(|note| ("note", Some(note.clone())))).collect();
         for (number, (label, line)) in lines.into_iter().filter_map(|(label, line)| Some((label, line?))).enumerate() {
             let heading = if number == 0 { format!("\n\n{}", link.name) } else { String::new() };
             let _ = write!(text, "{heading}\n  {label}: {}", line.replace('\n', "\n  "));

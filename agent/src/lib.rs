@@ -74,7 +74,7 @@ impl Shared {
     /// One connection to the source, from taking the lease until something fails.
     async fn session(self: &Arc<Self>, queue: &Arc<Queue>) -> Result<Infallible> {
         let mut client = self.context.server()?.client().await?;
-        if !self.context.lease().take(&mut client).await? && self.context.assignment().established {
+        if !self.context.lease().take(&mut client).await? && self.context.assignment().source_must_know() {
             return Err(Fault::OtherDatabase(Side::Source));
         }
         let watcher = Arc::new(Watcher::new(self.context.clone(), client.clone()).await?);
@@ -82,6 +82,9 @@ impl Shared {
         let extract = async {
             while !slot::resume(self, &mut client, queue).await? {
                 self.context.recovered("extraction");
+                if self.context.assignment().established {
+                    snapshot::start_afresh(self).await?;
+                }
                 let _ = tokio::time::timeout(POLL_INTERVAL, self.slot_made.notified()).await;
             }
             self.extracting.send_replace(true);
@@ -157,7 +160,7 @@ impl Service for Agent {
     }
 
     fn is_leaders(request: &ToAgent) -> bool {
-        matches!(request, ToAgent::Mark)
+        matches!(request, ToAgent::Mark | ToAgent::Raise { .. })
     }
 
     async fn answer(&self, request: ToAgent, stream: &mut Stream) -> Result<()> {
@@ -174,6 +177,11 @@ impl Service for Agent {
             ToAgent::Snapshot => snapshot::export(shared, stream).await,
             ToAgent::Copy { snapshot } => snapshot::copy(context, &snapshot, stream).await,
             ToAgent::Follow { after, disk } => send::follow(shared, after, &disk, stream).await,
+            ToAgent::Raise { code, command } => {
+                shared.queue().await;
+                shared.watcher().await.raise_once(code, command).await?;
+                stream.outgoing.send(&()).await
+            }
             ToAgent::Mark => {
                 shared.queue().await;
                 let position = shared.watcher().await.mark(shared).await?;

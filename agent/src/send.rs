@@ -1,5 +1,10 @@
 //! Sending the extraction queue to the worker, and hearing how far it has come.
 
+use std::sync::Arc;
+
+use syncline_common::definition::import::OnGap;
+use syncline_common::frame::Builder;
+use syncline_common::queue::Queue;
 use syncline_common::supply::Ack;
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, folder};
@@ -16,14 +21,33 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
             return Err(Fault::Rewound { end: reading.flushed, read: after });
         }
     }
-    let mut reader = queue.read_after(after)?;
+    let import = &shared.context.assignment().definition.import;
+    let mut skipped = Builder::new(after);
+    if let (OnGap::Skip, Some((oldest, _))) = (import.on_gap, queue.extent().span) {
+        skipped.advance(oldest);
+    }
+    let mut reader = queue.read_after(skipped.position())?;
     let other_disk = disk != folder::disk_of(&shared.context.folder);
     let Stream { outgoing, incoming } = stream;
     outgoing.send(&()).await?;
     let frames = async {
-        loop {
-            let frame = reader.next().await?;
+        skipped.flush_progress();
+        for frame in skipped.take() {
+            tracing::warn!(from = %after, to = %frame.header.through, "skipping changes that the source no longer has");
             outgoing.send_raw(frame.bytes().clone()).await?;
+        }
+        loop {
+            let mut next = Some(reader.next().await?);
+            let interval = import.send_interval.zip(next.as_ref()).filter(|(_, frame)| !frame.header.events);
+            if let Some((interval, frame)) = interval {
+                tokio::time::timeout(interval, until_event(&queue, frame.header.after)).await.unwrap_or(Ok(()))?;
+            }
+            let gathered = queue.extent().through().unwrap_or_default();
+            while let Some(frame) = next {
+                outgoing.send_raw(frame.bytes().clone()).await?;
+                next =
+                    if frame.header.through < gathered || frame.header.unfinished { reader.try_next()? } else { None };
+            }
         }
     };
     let acks = async {
@@ -37,4 +61,13 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
         outcome = frames => outcome,
         outcome = acks => outcome,
     }
+}
+
+/// Waits until the queue holds an event after `position`. May be cancelled.
+async fn until_event(queue: &Arc<Queue>, position: Position) -> Result<()> {
+    let mut reader = queue.read_after(position)?;
+    while !reader.next().await?.header.events {
+        tokio::task::consume_budget().await;
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Position;
 use crate::codec::{Fields, Malformed};
+use crate::definition::import::Code;
 use crate::pg::catalog::Table;
 use crate::pg::quote;
 
@@ -135,6 +136,16 @@ pub enum Change<'a> {
     },
 }
 
+impl Change<'_> {
+    pub fn word(&self) -> &'static str {
+        match self {
+            Change::Insert { .. } => "insert",
+            Change::Update { .. } => "update",
+            Change::Delete { .. } => "delete",
+        }
+    }
+}
+
 /// What opens a transaction, and each further piece of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Begin {
@@ -167,6 +178,8 @@ pub struct SequenceValue {
 pub enum Event {
     /// Somebody waits for the stream to get here.
     Marker,
+    /// Raised by `syncline.event`.
+    Code(Code),
     Sequences(Vec<SequenceValue>),
     /// A table that the link covers has appeared or changed.
     Defined(Table),
@@ -188,7 +201,7 @@ impl Event {
     /// The id of the table that it is about.
     pub fn table(&self) -> Option<u32> {
         match self {
-            Event::Marker | Event::Sequences(_) => None,
+            Event::Marker | Event::Code(_) | Event::Sequences(_) => None,
             Event::Defined(table) => Some(table.id),
             Event::Dropped { table } | Event::Unlinked { table } | Event::Unpublished { table } => Some(*table),
         }

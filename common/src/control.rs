@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Position;
+use crate::conflict::{ChangeId, Keep};
+use crate::definition::import::{Code, Method, OnGap};
 use crate::definition::{Definitions, Label, Link};
 use crate::identity::{Authority, Der, MemberId, Role};
 use crate::transport::Contact;
@@ -20,6 +23,7 @@ pub enum ToCoordinator {
         name: Label,
         address: Option<String>,
         public_key: Der,
+        proof: Der,
     },
     /// A node says where it listens.
     Announce {
@@ -46,6 +50,15 @@ pub enum ToCoordinator {
     Wait {
         links: Vec<Label>,
     },
+    /// `Conflicts`
+    Conflicts {
+        link: Label,
+    },
+    /// `Vec<Waiting>`
+    Waiting {
+        link: Label,
+        limit: usize,
+    },
     /// A command takes effect once, however often its `id` is sent.
     Command {
         id: u64,
@@ -61,11 +74,32 @@ pub enum Command {
         links: Vec<Label>,
     },
     /// Forgets where the links were, and copies their sources again.
+    /// Without `force`, changes that are not yet imported make it refuse.
     Initialize {
         links: Vec<Label>,
+        force: bool,
     },
+    /// `reception` bounds how long a drained stop waits for the source's last changes to be received.
     Stop {
         links: Vec<Label>,
+        when: When,
+        reception: Option<Duration>,
+    },
+    Pause {
+        link: Label,
+        at_event: bool,
+    },
+    Resume {
+        link: Label,
+        method: Option<Method>,
+    },
+    Event {
+        link: Label,
+        code: Code,
+    },
+    Resolve {
+        link: Label,
+        keep: Keep,
     },
     /// With `force`, a side that cannot be cleaned is left as it is.
     Drop {
@@ -79,6 +113,34 @@ pub enum Command {
     Remove {
         member: Label,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum When {
+    Drained,
+    Event,
+    Immediate,
+    Force,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stop {
+    /// Once import has reached this position.
+    Drained(Position),
+    Event,
+    Immediate,
+    Force,
+}
+
+/// What a command asks of a link's worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    Start,
+    Stop(Stop),
+    Pause { at_event: bool },
+    Resume(Option<Method>),
+    Resolve(ChangeId, Keep),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -110,11 +172,23 @@ pub struct Assignment {
     pub established: bool,
     /// Whether the first copy replaces the target's rows, whatever the definition says.
     pub replace: bool,
+    /// False from an order to stop, other than at an event, until one to start.
     pub running: bool,
-    /// Rises with each `start`, which gives a failed link another try.
-    pub attempt: u64,
+    /// The latest orders, under rising numbers. Each also gives a link that has failed another try.
+    pub orders: Vec<(u64, Order)>,
     /// The link is being dropped or initialized, so nothing works on it.
     pub retiring: bool,
+}
+
+impl Assignment {
+    pub fn last_order(&self) -> u64 {
+        self.orders.last().map_or(0, |(number, _)| *number)
+    }
+
+    /// Whether a source that has lost its part of the link stops it.
+    pub fn source_must_know(&self) -> bool {
+        self.established && self.definition.import.on_gap == OnGap::Stop
+    }
 }
 
 /// The name of the slot and the publication of the link with this id. It needs no quoting.
@@ -156,8 +230,14 @@ impl std::fmt::Display for Command {
         match self {
             Command::Apply(definitions) => write!(f, "apply {}", crate::pg::quote::join(definitions.links.keys(), " ")),
             Command::Start { links } => write!(f, "start {}", names(links)),
-            Command::Initialize { links } => write!(f, "start --init {}", names(links)),
-            Command::Stop { links } => write!(f, "stop {}", names(links)),
+            Command::Initialize { links, .. } => write!(f, "start --init {}", names(links)),
+            Command::Stop { links, when, .. } => write!(f, "stop {} ({when:?})", names(links)),
+            Command::Pause { link, at_event } => {
+                write!(f, "pause {link}{}", if *at_event { " --at-event" } else { "" })
+            }
+            Command::Resume { link, .. } => write!(f, "resume {link}"),
+            Command::Event { link, code } => write!(f, "event {link} {}", code.0),
+            Command::Resolve { link, keep } => write!(f, "resolve {link} (keep the {keep:?})"),
             Command::Drop { link, .. } => write!(f, "drop {link}"),
             Command::Drain { node, draining } => {
                 write!(f, "node drain {node}{}", if *draining { "" } else { " --cancel" })

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::Position;
+use crate::conflict::Conflict;
 
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -56,6 +57,14 @@ impl fmt::Display for Unmet {
     }
 }
 
+/// Datareplicator's code for a source that has been initialized without its target.
+const SOURCE_INITIALIZED: &str = "KFRB02003-E, detail code 5";
+
+fn other_database(side: Side) -> String {
+    let code = if side == Side::Source { format!(" ({SOURCE_INITIALIZED})") } else { String::new() };
+    format!("the {side} is not the database that this link was set up on: it has no record of the link{code}")
+}
+
 fn list(unmet: &[Unmet]) -> String {
     unmet.iter().map(|one| format!("\n  {one}")).collect()
 }
@@ -84,19 +93,21 @@ pub enum Fault {
     #[error("{program} failed: {cause}")]
     Program { program: String, cause: String },
 
-    #[error("the {0} is not the database that this link was set up on: it has no record of the link")]
+    #[error("{}", other_database(*.0))]
     OtherDatabase(Side),
     #[error("the `syncline` schema on the {side} has format {found}, which this release does not know")]
     NewerSchema { side: Side, found: u32 },
     #[error("another node now serves this link on the {0}")]
     Superseded(Side),
-    #[error("replication slot {slot} {cause}")]
+    #[error("replication slot {slot} {cause} ({SOURCE_INITIALIZED})")]
     SlotLost { slot: String, cause: String },
     #[error("publication {0} is missing on the source, so changes are not being logged for the link")]
     PublicationLost(String),
     #[error("the source's log ends at {end}, but the link has read it up to {read}: it was restored or replaced")]
     Rewound { end: Position, read: Position },
-    #[error("changes after {needed} are needed, but the source and the agent only hold those after {oldest}")]
+    #[error(
+        "changes after {needed} are needed, but the source and the agent only hold those after {oldest} ({SOURCE_INITIALIZED})"
+    )]
     Gap { needed: Position, oldest: Position },
     #[error("table {table} {change} on the source, and the link cannot follow that")]
     SchemaChanged { table: String, change: String },
@@ -104,8 +115,10 @@ pub enum Fault {
     Mismatch { table: String, cause: String },
     #[error("cannot create {object} on the target: {cause}")]
     Creation { object: String, cause: String },
-    #[error("cannot import {change} in the transaction at {position}: {cause}")]
-    Conflict { change: String, position: Position, cause: String },
+    #[error("cannot import {0}")]
+    Conflict(Box<Conflict>),
+    #[error("cannot place table {table} in an import group: {cause}")]
+    Grouping { table: String, cause: String },
     /// Work that must be done again from its last durable point, through nobody's fault.
     #[error("{0}")]
     Restart(String),
@@ -154,6 +167,16 @@ impl Fault {
         Fault::InLink { link: link.into(), fault: Box::new(self) }
     }
 
+    /// Without a conflict's rows, which only an admin may see.
+    pub fn without_rows(&self) -> Self {
+        match self {
+            Fault::Conflict(conflict) => {
+                Fault::Conflict(Conflict { source_row: None, target_rows: None, ..Conflict::clone(conflict) }.into())
+            }
+            other => other.clone(),
+        }
+    }
+
     /// The SQLSTATE, if a server raised this.
     pub fn sqlstate(&self) -> Option<&str> {
         match self {
@@ -173,7 +196,7 @@ impl Fault {
             Peer { .. } | NotLeader => Recovery::Retry,
             Database { code, .. } if sqlstate_passes(code) => Recovery::Retry,
             Database { .. } | SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => Recovery::Stop,
-            SchemaChanged { .. } | Mismatch { .. } | Conflict { .. } | Malformed(_) => Recovery::Stop,
+            SchemaChanged { .. } | Mismatch { .. } | Conflict(_) | Grouping { .. } | Malformed(_) => Recovery::Stop,
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
             QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
@@ -185,7 +208,7 @@ impl Fault {
     pub fn remedy(&self, link: &str) -> Option<String> {
         use Fault::*;
         let start = format!("`syncline start {link}`");
-        let afresh = format!("`syncline start {link} --init` copies the source again");
+        let afresh = format!("`syncline start {link} --init --force` copies the source again");
         Some(match self {
             Usage(_) | Refused(_) | Superseded(_) | Restart(_) | Unmet(_) => return None,
             Settings { side, .. } => format!("correct the {side}'s URL, or the PG* variable or file that it relies on"),
@@ -208,13 +231,16 @@ impl Fault {
             Creation { .. } => format!(
                 "remove the cause, or create the object yourself, then repeat `syncline run`, or in a cluster {start}"
             ),
-            Conflict { .. } => format!("mend that row on the target, then run {start}"),
+            Conflict(_) => format!(
+                "see `syncline conflicts {link}`; then run `syncline resolve {link} --keep source|target`, or mend the target and run {start}"
+            ),
+            Grouping { .. } => format!("correct the link's import groups, or run `syncline resume {link} --method transaction`"),
             Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
             QueueDamaged { folder, .. } => format!(
                 "stop this process, remove {} and start it again: the queue is refilled from the source or the agent",
                 folder.display()
             ),
-            StateDamaged { .. } => "restore the data folder from a backup, or replace the node".into(),
+            StateDamaged { .. } => "if its disk is full, make room; otherwise start anew with an empty data folder, in a cluster after `syncline node remove`".into(),
             FolderInUse(_) => "stop that process, or choose another --data-dir".into(),
             Peer { .. } => "check that it is running, and that UDP reaches its port".into(),
             Untrusted { .. } => "join or log in again with a new token, and check the clocks and releases".into(),

@@ -34,7 +34,7 @@ pub struct Header {
     pub through: Position,
     /// Whether the next frame goes on with this one's transaction.
     pub unfinished: bool,
-    /// When the first transaction committed. A frame that only records progress has none.
+    /// When its first transaction with changes committed, if it has one.
     pub unix_micros: Option<i64>,
     /// Whether it holds an event.
     pub events: bool,
@@ -185,7 +185,7 @@ struct Open {
     begin: Begin,
     /// Whether a piece of it has been cut already.
     in_pieces: bool,
-    empty: bool,
+    changes: bool,
     events: bool,
 }
 
@@ -233,15 +233,16 @@ impl Builder {
         put_record(&mut self.records, record);
         match (record, &mut self.open) {
             (Record::Begin(begin), None) => {
-                self.open = Some(Open { begin: *begin, in_pieces: false, empty: true, events: false });
+                self.open = Some(Open { begin: *begin, in_pieces: false, changes: false, events: false });
             }
             (Record::Begin(_), Some(_)) | (_, None) => return Err(Malformed("transactions are not properly nested")),
             (Record::Commit { end }, Some(open)) => {
                 let in_pieces = open.in_pieces;
-                if open.empty {
+                if !(open.changes || open.events || in_pieces) {
                     self.records.truncate(self.whole_bytes);
                 } else {
-                    self.header.unix_micros.get_or_insert(open.begin.unix_micros);
+                    self.header.unix_micros =
+                        self.header.unix_micros.or(open.changes.then_some(open.begin.unix_micros));
                     self.header.events |= open.events;
                     self.whole_bytes = self.records.len();
                 }
@@ -252,7 +253,7 @@ impl Builder {
                 }
             }
             (_, Some(open)) => {
-                open.empty = false;
+                open.changes |= !matches!(record, Record::Event(_));
                 open.events |= matches!(record, Record::Event(_));
                 if self.records.len() - self.whole_bytes >= CUT_BYTES {
                     self.cut_piece();

@@ -164,6 +164,22 @@ pub fn public_key(key: &Der) -> Result<Der> {
     Ok(Der(key_pair(key)?.subject_public_key_info()))
 }
 
+fn claim(token: MemberId) -> String {
+    format!("joins Syncline with token {token:x}")
+}
+
+/// Shows that a joiner holds its key. A join may be repeated, and a used token must not be enough to repeat it.
+pub fn prove(key: &Der, token: MemberId) -> Result<Der> {
+    rcgen::SigningKey::sign(&key_pair(key)?, claim(token).as_bytes()).map(Der).map_err(unusable)
+}
+
+pub fn check_proof(public_key: &Der, token: MemberId, proof: &Der) -> Result<()> {
+    let parsed = SubjectPublicKeyInfo::from_der(&public_key.0).map_err(unusable)?;
+    let key = ring::signature::UnparsedPublicKey::new(&ring::signature::ED25519, parsed.der_bytes());
+    key.verify(claim(token).as_bytes(), &proof.0)
+        .map_err(|_| Fault::Refused("the joiner does not hold the key that it names".into()))
+}
+
 fn parameters(names: &[(DnType, &str)], lifetime: Duration) -> Result<CertificateParams> {
     let mut parameters = CertificateParams::new([SERVER_NAME.to_string()]).map_err(unusable)?;
     parameters.distinguished_name = DistinguishedName::new();

@@ -88,7 +88,6 @@ impl Leader {
     /// Asks all coordinators side by side, so that a dead one costs no time. May be cancelled.
     async fn locate(&self) -> Result<String> {
         let (mut probes, mut asked) = (FuturesUnordered::new(), BTreeSet::new());
-        lock(&self.known).answered = None;
         loop {
             let fresh = self.coordinators().into_iter().filter(|address| asked.insert(address.clone()));
             probes.extend(fresh.map(|address| self.probe(address)));

@@ -3,6 +3,7 @@
 pub mod backoff;
 pub mod change;
 pub mod codec;
+pub mod conflict;
 pub mod control;
 pub mod definition;
 pub mod fault;
@@ -32,4 +33,8 @@ pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 /// The cores that this process may use.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+pub fn unix_seconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }

@@ -38,7 +38,8 @@ pub async fn join(file: &Path, token: Credentials, name: Label, address: Option<
     let key: Der = folder::load(&key_file)?.map_or_else(identity::new_key, Ok)?;
     folder::store(&key_file, &key)?;
     let leader = Leader::new(Endpoint::caller(&token)?, token.coordinators.clone());
-    let request = ToCoordinator::Join { name, address, public_key: identity::public_key(&key)? };
+    let proof = identity::prove(&key, token.certified()?.identity.id)?;
+    let request = ToCoordinator::Join { name, address, public_key: identity::public_key(&key)?, proof };
     let Welcome { certificate, authority } = leader.call_within(JOIN_TIMEOUT, &request).await?;
     let credentials = Credentials { certificate, key, coordinators: leader.coordinators(), ..token };
     let stored = Stored { credentials, authority };
@@ -114,7 +115,13 @@ impl Member {
         let public_key = identity::public_key(&credentials.key)?;
         let certificate = match authority {
             Some(authority) => authority.issue(&self.identity, &public_key, None)?,
-            None => self.leader.call(&ToCoordinator::Renew { public_key }).await?,
+            None => {
+                let request = ToCoordinator::Renew { public_key };
+                match self.leader.call_within(ATTEND_INTERVAL, &request).await {
+                    Err(Fault::NotLeader) => self.leader.call_any(&request).await?,
+                    outcome => outcome?,
+                }
+            }
         };
         lock(&self.stored).credentials.certificate = certificate.clone();
         let renewed = Credentials { certificate, ..credentials };

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::definition::Label;
+use crate::definition::import::Method;
 use crate::identity::Role;
 use crate::{Fault, Position};
 
@@ -50,6 +51,8 @@ pub struct Counts {
     pub updates: u64,
     pub deletes: u64,
     pub truncates: u64,
+    /// Of those changes, the conflicts that were skipped or overridden.
+    pub settled: u64,
 }
 
 impl Counts {
@@ -65,6 +68,7 @@ impl std::ops::AddAssign for Counts {
         self.updates += other.updates;
         self.deletes += other.deletes;
         self.truncates += other.truncates;
+        self.settled += other.settled;
     }
 }
 
@@ -86,12 +90,19 @@ pub enum LinkState {
     Starting,
     Copying,
     Importing,
+    Paused,
     Stopped,
     Failed,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Import {
+    pub method: Option<Method>,
+    /// What has stopped import, while reception goes on.
+    pub failure: Option<Fault>,
+    pub groups: Vec<ImportGroupStatus>,
+    /// The number of the last order that is in force.
+    pub obeyed: u64,
     pub state: LinkState,
     pub applied: Option<Position>,
     pub received: Option<Position>,
@@ -102,6 +113,13 @@ pub struct Import {
     pub replays: u64,
     pub copy: Option<CopyProgress>,
     pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ImportGroupStatus {
+    pub name: String,
+    pub position: Position,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -137,7 +155,8 @@ pub enum Stage {
 pub struct LinkStatus {
     pub name: Label,
     pub state: LinkState,
-    pub method: String,
+    pub method: Method,
+    pub import_groups: Vec<ImportGroupStatus>,
     pub agent: Option<Label>,
     pub worker: Option<Label>,
     pub slot: String,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Position;
 use crate::change::{Name, SequenceValue};
 use crate::codec::Malformed;
+use crate::definition::import::Code;
 use crate::pg::catalog::Table;
 use crate::pg::types::Types;
 use crate::position::Durable;
@@ -28,12 +29,31 @@ pub enum ToAgent {
     /// `Position`, which covers all that had committed, and which the stream will soon pass.
     /// After that, only a fault that stops the agent.
     Mark,
+    /// Raises an event, once however often the same `command` is sent.
+    Raise { code: Code, command: u64 },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     /// Takes a `Position`, and answers once the first copy is done and the target shows it.
+    /// `bool`, which is false if the link has stopped instead.
     Await,
+    /// `Conflicts`
+    Conflicts,
+    /// `Vec<Waiting>`
+    Waiting { limit: usize },
+}
+
+/// A change or an event in the import queue. Rows are JSON objects.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Waiting {
+    pub position: Position,
+    pub unix_micros: i64,
+    pub operation: String,
+    pub table: Option<String>,
+    pub old: Option<String>,
+    pub new: Option<String>,
+    pub code: Option<u8>,
 }
 
 /// What a link would take from its source.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use syncline_common::control::{Assignment, View};
+use syncline_common::control::{Assignment, Order, Stop, View};
 use syncline_common::definition::{self, Definitions, Label};
 use syncline_common::identity::{Der, MemberId, Role};
 use syncline_common::transport::Contact;
@@ -11,6 +11,8 @@ use syncline_common::{Fault, Result, Side};
 
 /// Commands whose ids are remembered, so that one that is sent again does nothing.
 const REMEMBERED: usize = 1000;
+/// A link's latest orders. Its worker obeys each at once, unless it is down.
+const KEPT_ORDERS: usize = 64;
 const MAX_LINKS: usize = 5000;
 /// A survivor may lack the last operations before its quorum was lost, so its counters leap past any that they used.
 const RECOVERY_LEAP: u64 = 1_000_000;
@@ -29,6 +31,8 @@ pub struct Member {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seat {
     pub node: Option<MemberId>,
+    /// The node that it left, whose queue may still be needed.
+    pub previous: Option<MemberId>,
     pub epoch: u64,
 }
 
@@ -41,7 +45,7 @@ pub struct Link {
     pub established: bool,
     pub replace: bool,
     pub running: bool,
-    pub attempt: u64,
+    pub orders: Vec<(u64, Order)>,
     pub retiring: bool,
 }
 
@@ -68,13 +72,23 @@ pub struct Move {
     /// The move is void unless the seat is still at this epoch.
     pub from_epoch: u64,
     pub to: MemberId,
+    /// Whether it goes back for its old queue.
+    pub back: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Operation {
+    /// Lets one token be used, until it expires or its issuer is removed. Times are in seconds since the Unix epoch.
+    Invite {
+        token: MemberId,
+        issuer: MemberId,
+        now: u64,
+        expires: u64,
+    },
     Join {
         name: Label,
         member: Member,
+        by_token: bool,
     },
     Announce {
         member: MemberId,
@@ -92,15 +106,11 @@ pub enum Operation {
     Established {
         link: String,
     },
-    Start {
-        links: Vec<Label>,
-    },
-    Stop {
-        links: Vec<Label>,
-    },
-    /// Ends all work on links, so that they can be undone.
+    Order(Vec<(Label, Order)>),
+    /// Ends all work on links, so that they can be undone, unless the command has been completed meanwhile.
     Retire {
         links: Vec<Label>,
+        command: u64,
     },
     /// Removes a retiring link.
     Forget {
@@ -133,7 +143,10 @@ pub struct Cluster {
     pub members: BTreeMap<Label, Member>,
     pub revoked: BTreeSet<MemberId>,
     pub links: BTreeMap<Label, Link>,
+    /// Unused tokens, each with its issuer and its expiry.
+    invitations: BTreeMap<MemberId, (MemberId, u64)>,
     lives: u64,
+    orders: u64,
     done: VecDeque<u64>,
 }
 
@@ -175,7 +188,11 @@ impl Cluster {
 
     fn perform(&mut self, operation: Operation) -> Result<()> {
         match operation {
-            Operation::Join { name, member } => self.join(name, member)?,
+            Operation::Invite { token, issuer, now, expires } => {
+                self.invitations.retain(|_, (_, expires)| *expires >= now);
+                self.invitations.insert(token, (issuer, expires));
+            }
+            Operation::Join { name, member, by_token } => self.join(name, member, by_token)?,
             Operation::Announce { member, address } => {
                 self.members
                     .values_mut()
@@ -198,7 +215,7 @@ impl Cluster {
                     if let Some(link) = self.links.get_mut(&name) {
                         link.definition = definition;
                     } else {
-                        let (id, (agent, worker, established, replace, attempt, retiring)) =
+                        let (id, (agent, worker, established, replace, orders, retiring)) =
                             (self.new_life(&name), Default::default());
                         let link = Link {
                             id,
@@ -208,7 +225,7 @@ impl Cluster {
                             established,
                             replace,
                             running: true,
-                            attempt,
+                            orders,
                             retiring,
                         };
                         self.links.insert(name, link);
@@ -219,27 +236,25 @@ impl Cluster {
                 }
             }
             Operation::Place(moves) => {
-                for Move { link, side, from_epoch, to } in
+                for Move { link, side, from_epoch, to, back } in
                     moves.into_iter().filter(|one| !self.revoked.contains(&one.to))
                 {
                     let seat = self.links.get_mut(&link).map(|link| link.seat_mut(side));
                     if let Some(seat) = seat.filter(|seat| seat.epoch == from_epoch) {
-                        *seat = Seat { node: Some(to), epoch: from_epoch + 1 };
+                        *seat = Seat { node: Some(to), previous: seat.node.filter(|_| !back), epoch: from_epoch + 1 };
                     }
                 }
             }
             Operation::Established { link } => {
                 self.links.values_mut().filter(|one| one.id == link).for_each(|link| link.established = true);
             }
-            Operation::Start { links } => {
-                if let Some(name) = links.iter().find(|name| self.links.get(*name).is_some_and(|link| link.retiring)) {
-                    let remedy = format!("finish with `syncline drop {name}` or `syncline start {name} --init`");
-                    return Err(Fault::Refused(format!("link {name} is partly undone: {remedy}")));
+            Operation::Order(orders) => orders.into_iter().try_for_each(|(name, order)| self.order(&name, order))?,
+            Operation::Retire { command, .. } if self.is_done(command) => {}
+            Operation::Retire { links, .. } => {
+                for name in self.named(&links)? {
+                    self.links.entry(name).and_modify(|link| link.retiring = true);
                 }
-                self.update(&links, |link| (link.running, link.attempt) = (true, link.attempt + 1))?;
             }
-            Operation::Stop { links } => self.update(&links, |link| link.running = false)?,
-            Operation::Retire { links } => self.update(&links, |link| link.retiring = true)?,
             Operation::Forget { link } => self.links.retain(|name, one| !(*name == link && one.retiring)),
             Operation::Renew { links } => {
                 for name in links {
@@ -247,6 +262,7 @@ impl Cluster {
                     if let Some(link) = self.links.get_mut(&name).filter(|link| link.retiring) {
                         (link.id, link.established, link.replace, link.running, link.retiring) =
                             (id, false, true, true, false);
+                        link.orders.clear();
                     }
                 }
             }
@@ -254,12 +270,18 @@ impl Cluster {
         Ok(())
     }
 
-    fn join(&mut self, name: Label, member: Member) -> Result<()> {
+    fn join(&mut self, name: Label, member: Member, by_token: bool) -> Result<()> {
         let same = |known: &Member| (known.id, &known.public_key) == (member.id, &member.public_key);
         if self.members.get(&name).is_some_and(same) {
             return Ok(());
         } else if self.revoked.contains(&member.id) || self.by_id(member.id).is_some() {
             return Err(Fault::Refused("the token has already been used: make a new one with `syncline token`".into()));
+        } else if by_token
+            && self.invitations.remove(&member.id).is_none_or(|(issuer, _)| self.revoked.contains(&issuer))
+        {
+            return Err(Fault::Refused(
+                "the token is void, since whoever made it has been removed: make a new one".into(),
+            ));
         } else if self.members.contains_key(&name) {
             let remedy = format!("choose another --name, or first run `syncline node remove {name}`");
             return Err(Fault::Refused(format!("the cluster already has a member named {name}: {remedy}")));
@@ -281,6 +303,7 @@ impl Cluster {
         for link in self.links.values_mut() {
             [&mut link.agent.epoch, &mut link.worker.epoch].into_iter().for_each(|epoch| *epoch += RECOVERY_LEAP);
         }
+        self.orders += RECOVERY_LEAP;
         (self.version, self.lives) = (self.version + RECOVERY_LEAP, self.lives + RECOVERY_LEAP);
     }
 
@@ -291,10 +314,20 @@ impl Cluster {
         format!("{}_{:08x}_{}", plain.collect::<String>(), self.id, self.lives)
     }
 
-    fn update(&mut self, names: &[Label], change: impl Fn(&mut Link)) -> Result<()> {
-        for name in self.named(names)? {
-            self.links.entry(name).and_modify(&change);
-        }
+    fn order(&mut self, name: &Label, order: Order) -> Result<()> {
+        self.named(std::slice::from_ref(name))?;
+        let Some(link) = self.links.get_mut(name).filter(|link| !link.retiring) else {
+            let remedy = format!("finish with `syncline drop {name}` or `syncline start {name} --init`");
+            return Err(Fault::Refused(format!("link {name} is partly undone: {remedy}")));
+        };
+        link.running = match order {
+            Order::Start => true,
+            Order::Stop(stop) if stop != Stop::Event => false,
+            _ => link.running,
+        };
+        self.orders += 1;
+        link.orders.push((self.orders, order));
+        link.orders.drain(..link.orders.len().saturating_sub(KEPT_ORDERS));
         Ok(())
     }
 
@@ -347,7 +380,7 @@ impl Cluster {
                 view.elsewhere.insert(link.id.clone());
                 continue;
             };
-            let Link { id, definition, established, replace, running, attempt, retiring, .. } = link.clone();
+            let Link { id, definition, established, replace, running, orders, retiring, .. } = link.clone();
             let (name, epoch, partner) = (name.clone(), own.epoch, self.contact(other.node));
             view.links.push(Assignment {
                 name,
@@ -358,7 +391,7 @@ impl Cluster {
                 established,
                 replace,
                 running,
-                attempt,
+                orders,
                 retiring,
             });
         }
@@ -387,7 +420,7 @@ pub(crate) mod tests {
         let mut cluster = Cluster::found(7, label("c"), member(1, Role::Coordinator, 0));
         for (id, role) in [(2, Role::Agent), (3, Role::Agent), (4, Role::Worker), (5, Role::Worker)] {
             let name = label(&format!("{}{id}", &role.word()[..1]));
-            perform(&mut cluster, Operation::Join { name, member: member(id, role, 0) }).unwrap();
+            perform(&mut cluster, Operation::Join { name, member: member(id, role, 0), by_token: false }).unwrap();
         }
         let database = || "host=db".to_string().try_into().unwrap();
         let link = |number| (label(&format!("l{number}")), definition::Link::between(database(), database()));
@@ -399,21 +432,29 @@ pub(crate) mod tests {
     fn a_token_joins_once_though_the_join_may_be_retried() {
         let mut cluster = cluster(0);
         let mut join = |name, id, key| {
-            perform(&mut cluster, Operation::Join { name: label(name), member: member(id, Role::Agent, key) })
+            perform(
+                &mut cluster,
+                Operation::Join { name: label(name), member: member(id, Role::Agent, key), by_token: false },
+            )
         };
         assert_eq!(join("a2", 2, 0), Ok(()));
         assert!(join("a2", 2, 1).is_err() && join("other", 2, 0).is_err() && join("a2", 9, 0).is_err());
         perform(&mut cluster, Operation::Remove { member: label("a2") }).unwrap();
         assert!(
-            perform(&mut cluster, Operation::Join { name: label("a2"), member: member(2, Role::Agent, 0) }).is_err()
+            perform(
+                &mut cluster,
+                Operation::Join { name: label("a2"), member: member(2, Role::Agent, 0), by_token: false }
+            )
+            .is_err()
         );
     }
 
     #[test]
     fn a_command_that_is_sent_again_does_not_undo_a_later_one() {
         let mut cluster = cluster(1);
-        let stop = Proposal { command: Some(1), operation: Operation::Stop { links: vec![] } };
-        let start = Proposal { command: Some(2), operation: Operation::Start { links: vec![] } };
+        let stop =
+            Proposal { command: Some(1), operation: Operation::Order(vec![(label("l0"), Order::Stop(Stop::Force))]) };
+        let start = Proposal { command: Some(2), operation: Operation::Order(vec![(label("l0"), Order::Start)]) };
         [stop.clone(), start, stop].into_iter().for_each(|proposal| cluster.apply(proposal).unwrap());
         assert!(cluster.links[&label("l0")].running);
     }
@@ -421,7 +462,10 @@ pub(crate) mod tests {
     #[test]
     fn a_refused_operation_changes_nothing() {
         let (mut cluster, before) = (cluster(1), cluster(1));
-        assert!(perform(&mut cluster, Operation::Stop { links: vec![label("l0"), label("l1")] }).is_err());
+        assert!(
+            perform(&mut cluster, Operation::Order(["l0", "l1"].map(|name| (label(name), Order::Start)).into()))
+                .is_err()
+        );
         assert!(perform(&mut cluster, Operation::Remove { member: label("c") }).is_err());
         assert_eq!(cluster, before);
     }
@@ -429,9 +473,9 @@ pub(crate) mod tests {
     #[test]
     fn a_move_decided_on_an_old_epoch_is_void_and_a_node_sees_only_its_own_links() {
         let mut cluster = cluster(2);
-        let moves = [4, 5].map(|to| Move { link: label("l0"), side: Side::Target, from_epoch: 0, to });
+        let moves = [4, 5].map(|to| Move { link: label("l0"), side: Side::Target, from_epoch: 0, to, back: false });
         perform(&mut cluster, Operation::Place(moves.into())).unwrap();
-        assert_eq!(cluster.links[&label("l0")].worker, Seat { node: Some(4), epoch: 1 });
+        assert_eq!(cluster.links[&label("l0")].worker, Seat { node: Some(4), previous: None, epoch: 1 });
         assert_eq!((cluster.view(4).links.len(), cluster.view(5).links.len()), (1, 0));
     }
 }

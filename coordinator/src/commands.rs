@@ -5,101 +5,113 @@
 
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use syncline_common::backoff::Backoff;
-use syncline_common::control::{Command, ToNode};
-use syncline_common::definition::{CopyRule, Label};
+use syncline_common::control::{Command, Order, ToNode};
+use syncline_common::definition::Label;
 use syncline_common::identity::Role;
-use syncline_common::report::LinkState;
-use syncline_common::supply::{ToAgent, ToWorker};
-use syncline_common::transport::Contact;
-use syncline_common::{Fault, Position, Result, Side, lock};
+use syncline_common::pg::quote;
+use syncline_common::supply::ToAgent;
+use syncline_common::{Fault, Result, Side, lock};
+use tokio::time::Instant;
 
 use crate::Coordinator;
-use crate::cluster::{Cluster, Link, Operation, role_for};
+use crate::cluster::{Cluster, Operation, role_for};
 use crate::placement::eligible;
 
-const POLL: Duration = Duration::from_millis(20);
-/// How long a passing fault may keep a link from being undone, before the operator is told of it.
-const UNDO_PATIENCE: Duration = Duration::from_secs(10);
+pub const POLL: Duration = Duration::from_millis(10);
+/// How long a passing fault may hold a command up, before the operator is told of it.
+pub const PATIENCE: Duration = Duration::from_secs(15);
 
 impl Coordinator {
     pub(crate) async fn command(&self, id: u64, command: Command) -> Result<()> {
-        let cluster = self.confirmed().await?;
-        if !cluster.is_done(id) {
-            let operation = self.prepare(&cluster, command.clone()).await?;
-            self.propose(Some(id), operation).await?;
-        }
-        self.until_in_force(&command).await
-    }
-
-    /// Does what must come before a command's own operation.
-    async fn prepare(&self, cluster: &Cluster, command: Command) -> Result<Operation> {
-        Ok(match command {
-            Command::Apply(definitions) => Operation::Apply(definitions),
-            Command::Start { links } => Operation::Start { links },
-            Command::Stop { links } => {
-                let drain = async |name: &Label| match self.catch_up(name).await {
-                    // A link that has failed can go no further, and is stopped where it is.
-                    Err(Fault::InLink { .. }) => Ok(()),
-                    outcome => outcome.map(drop),
-                };
-                try_join_all(cluster.named(&links)?.iter().map(drain)).await?;
-                Operation::Stop { links }
+        let one = std::slice::from_ref;
+        match &command {
+            Command::Start { links } => self.order(id, links, |_| async { Ok(Order::Start) }).await,
+            Command::Stop { links, when, reception } => {
+                self.order(id, links, |name| async move { self.stop(&name, *when, *reception).await }).await
             }
-            Command::Initialize { links } => {
-                let links = cluster.named(&links)?;
-                if let Some(name) = links.iter().find(|name| cluster.links[name].definition.copy == CopyRule::Append) {
-                    let remedy =
-                        format!("run `syncline drop {name}`, delete its rows on the target, and define it again");
-                    return Err(Fault::Refused(format!(
-                        "link {name} appends, so another copy would double its rows: {remedy}"
-                    )));
-                }
-                self.undo(&links, false).await?;
-                Operation::Renew { links }
+            Command::Pause { link, at_event } => {
+                self.order(id, one(link), |_| self.while_running(link, Order::Pause { at_event: *at_event })).await
+            }
+            Command::Resume { link, method } => {
+                self.order(id, one(link), |_| self.while_running(link, Order::Resume(*method))).await
+            }
+            Command::Resolve { link, keep } => self.order(id, one(link), |_| self.resolve(link, *keep)).await,
+            Command::Event { link, code } => {
+                self.ask(link, Side::Source, ToAgent::Raise { code: *code, command: id }).await
+            }
+            Command::Apply(definitions) => self.change(id, async { Ok(Operation::Apply(definitions.clone())) }).await,
+            Command::Initialize { links, force } => {
+                let renew = async {
+                    let named = self.cluster().named(links)?;
+                    self.check_initial_start(links, *force).await?;
+                    self.undo(id, &named, false).await.map(|()| Operation::Renew { links: named })
+                };
+                self.change(id, renew).await
             }
             Command::Drop { link, force } => {
-                self.undo(std::slice::from_ref(&link), force).await?;
-                Operation::Forget { link }
+                self.change(id, async {
+                    self.undo(id, one(link), *force).await.map(|()| Operation::Forget { link: link.clone() })
+                })
+                .await
             }
             Command::Drain { node, draining } => {
-                if draining {
-                    self.check_drain(cluster, &node)?;
-                }
-                Operation::Drain { node, draining }
+                let checked = || if *draining { self.check_drain(&self.cluster(), node) } else { Ok(()) };
+                self.change(id, async {
+                    checked().map(|()| Operation::Drain { node: node.clone(), draining: *draining })
+                })
+                .await?;
+                self.until_drained(node).await
             }
             Command::Remove { member } => {
-                self.check_removal(cluster, &member)?;
-                Operation::Remove { member }
+                self.change(id, async {
+                    self.check_removal(&self.cluster(), member).map(|()| Operation::Remove { member: member.clone() })
+                })
+                .await?;
+                while self.raft.voter_ids().any(|voter| self.cluster().revoked.contains(&voter)) {
+                    self.confirmed().await?;
+                    tokio::time::sleep(POLL).await;
+                }
+                Ok(())
             }
-        })
+        }
     }
 
-    async fn until_in_force(&self, command: &Command) -> Result<()> {
+    /// Prepares and stores a command's operation, unless that has been done, and waits until the nodes know of it.
+    async fn change(&self, id: u64, prepare: impl Future<Output = Result<Operation>>) -> Result<()> {
+        if !self.confirmed().await?.is_done(id) {
+            self.propose(Some(id), prepare.await?).await?;
+        }
         let version = self.cluster().version;
+        while !self.has_told(&*self.confirmed().await?, version) {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_told(&self, cluster: &Cluster, version: u64) -> bool {
+        lock(&self.hearing).all_have(cluster, version)
+    }
+
+    async fn until_drained(&self, node: &Label) -> Result<()> {
+        let (mut left, mut moved) = (usize::MAX, Instant::now());
         loop {
             let cluster = self.confirmed().await?;
-            let told = lock(&self.hearing).all_have(&cluster, version);
-            let in_force = match command {
-                Command::Stop { links } if told => {
-                    let status = self.status().await;
-                    let mut named = status.links.iter().filter(|link| links.is_empty() || links.contains(&link.name));
-                    named.all(|link| {
-                        matches!(link.state, LinkState::Stopped | LinkState::Failed)
-                            || cluster.links.get(&link.name).is_none_or(|link| link.running)
-                    })
-                }
-                Command::Drain { node, draining: true } => {
-                    cluster.member(node).is_ok_and(|one| !one.draining || cluster.load(one.id) == 0)
-                }
-                Command::Remove { .. } => told && self.raft.voter_ids().all(|voter| !cluster.revoked.contains(&voter)),
-                _ => told,
-            };
-            if in_force {
+            let member = cluster.member(node)?;
+            let on_it =
+                cluster.links.iter().filter(|(_, link)| [link.agent.node, link.worker.node].contains(&Some(member.id)));
+            let names: Vec<&Label> = on_it.map(|(name, _)| name).collect();
+            if names.is_empty() || !member.draining {
                 return Ok(());
+            } else if names.len() < left {
+                (left, moved) = (names.len(), Instant::now());
+            } else if moved.elapsed() > PATIENCE {
+                let names = quote::join(names, ", ");
+                return Err(Fault::Refused(format!(
+                    "{node} is draining, but its queue is still needed by {names}: each leaves once its import has caught up"
+                )));
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(10 * POLL).await;
         }
     }
 
@@ -135,70 +147,9 @@ impl Coordinator {
         Ok(())
     }
 
-    pub(crate) async fn wait(&self, names: &[Label]) -> Result<()> {
-        let cluster = self.confirmed().await?;
-        if cluster.links.is_empty() {
-            return Err(Fault::Restart("the cluster has no link yet".into()));
-        }
-        if let Some(name) =
-            cluster.named(names)?.iter().find(|name| !names.is_empty() && !is_wanted(&cluster.links[name]))
-        {
-            return Err(Fault::Refused(format!("link {name} is stopped: run `syncline start {name}`")));
-        }
-        let caught_up = try_join_all(cluster.named(names)?.iter().map(|name| self.catch_up(name))).await?;
-        if names.is_empty() || caught_up.iter().all(|done| *done) {
-            Ok(())
-        } else {
-            Err(Fault::Refused("a link was stopped before it had caught up".into()))
-        }
-    }
-
-    /// Waits until the link's target shows all that its source has committed. Returns false if the link is stopped.
-    async fn catch_up(&self, name: &Label) -> Result<bool> {
-        let mut backoff = Backoff::up_to(Duration::from_millis(500));
-        loop {
-            let mut changes = self.cluster.clone();
-            let situation = |cluster: &Cluster| {
-                let link = cluster.links.get(name).filter(|link| is_wanted(link))?;
-                Some((link.id.clone(), cluster.contact(link.agent.node), cluster.contact(link.worker.node)))
-            };
-            let Some(now) = situation(&changes.borrow_and_update()) else { return Ok(false) };
-            let attempt = async {
-                match &now {
-                    (id, Some(agent), Some(worker)) => self.pass_mark(id, agent, worker).await,
-                    _ => std::future::pending().await,
-                }
-            };
-            tokio::select! {
-                outcome = attempt => match outcome {
-                    Ok(()) => return Ok(true),
-                    Err(fault) if fault.passes() => backoff.pause().await,
-                    Err(fault) => return Err(fault.in_link(name)),
-                },
-                _ = async { drop(changes.wait_for(|cluster| situation(cluster).as_ref() != Some(&now)).await) } => {}
-                () = self.deposed() => return Err(Fault::NotLeader),
-            }
-        }
-    }
-
-    /// Both nodes are listened to throughout, so that the failure of either is heard at once.
-    async fn pass_mark(&self, link: &str, agent: &Contact, worker: &Contact) -> Result<()> {
-        let endpoint = self.member.endpoint();
-        let mut worker = endpoint.open(worker, &ToNode::Link { link: link.into(), request: ToWorker::Await }).await?;
-        let mark = async {
-            let mut agent = endpoint.open(agent, &ToNode::Link { link: link.into(), request: ToAgent::Mark }).await?;
-            worker.outgoing.send(&agent.incoming.receive::<Position>().await?).await.ok();
-            agent.incoming.receive().await
-        };
-        tokio::select! {
-            outcome = worker.incoming.receive() => outcome,
-            outcome = mark => outcome,
-        }
-    }
-
     /// Ends the links' work, and has their nodes remove what they made in the databases.
-    async fn undo(&self, names: &[Label], force: bool) -> Result<()> {
-        self.propose(None, Operation::Retire { links: names.into() }).await?;
+    async fn undo(&self, command: u64, names: &[Label], force: bool) -> Result<()> {
+        self.propose(None, Operation::Retire { links: names.into(), command }).await?;
         for (name, side) in names.iter().flat_map(|name| [(name, Side::Source), (name, Side::Target)]) {
             match self.undo_side(name, side).await {
                 Err(fault) if force => tracing::warn!(link = %name, %fault, "the {side} is left as it is"),
@@ -214,23 +165,21 @@ impl Coordinator {
     }
 
     async fn undo_side(&self, name: &Label, side: Side) -> Result<()> {
-        let (deadline, mut backoff) = (tokio::time::Instant::now() + UNDO_PATIENCE, Backoff::default());
+        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
         loop {
             let cluster = self.cluster();
             // A side that was never placed has made nothing.
-            let Some(link) = cluster.links.get(name).filter(|link| link.seat(side).epoch > 0) else { return Ok(()) };
+            let Some(link) = cluster.links.get(name).filter(|link| link.retiring && link.seat(side).epoch > 0) else {
+                return Ok(());
+            };
             let outcome = match cluster.contact(link.seat(side).node) {
                 Some(node) => self.member.endpoint().call(&node, &ToNode::<()>::Undo { link: link.id.clone() }).await,
                 None => Err(Fault::Restart(format!("it has no {}", role_for(side)))),
             };
             match outcome {
-                Err(fault) if fault.passes() && tokio::time::Instant::now() < deadline => backoff.pause().await,
+                Err(fault) if fault.passes() && Instant::now() < deadline => backoff.pause().await,
                 outcome => return outcome,
             }
         }
     }
-}
-
-fn is_wanted(link: &Link) -> bool {
-    link.running && !link.retiring
 }

@@ -4,12 +4,14 @@
 mod cluster;
 mod commands;
 mod local;
+mod orders;
 mod placement;
 mod raft;
 mod requests;
 mod status;
 mod steer;
 mod voters;
+mod waiting;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -62,6 +64,7 @@ pub struct Coordinator {
     folder: PathBuf,
     address: String,
     raft: Raft,
+    network: raft::network::Network,
     cluster: watch::Receiver<Arc<Cluster>>,
     hearing: Mutex<Hearing>,
 }
@@ -76,8 +79,8 @@ impl Coordinator {
             let folder = folder.clone();
             move || Store::open(&folder)
         });
-        let (raft, cluster) = raft::start(store.await?, &member).await?;
-        Ok(Arc::new(Self { member, authority, folder, address, raft, cluster, hearing: Mutex::default() }))
+        let (raft, cluster, network) = raft::start(store.await?, &member, address.clone()).await?;
+        Ok(Arc::new(Self { member, authority, folder, address, raft, network, cluster, hearing: Mutex::default() }))
     }
 
     /// Serves until it fails, or the cluster turns it away. May be cancelled.
@@ -86,7 +89,7 @@ impl Coordinator {
         tokio::select! {
             never = steer::run(&self) => match never {},
             fault = self.member.attend(self.address.clone()) => fault,
-            fault = self.keep_files() => fault,
+            never = self.keep_files() => match never {},
             fault = self.keep_revocations() => fault,
         }
     }
@@ -109,7 +112,7 @@ impl Coordinator {
     }
 
     /// Keeps the folder fit for control commands, and for finding the others after a restart.
-    async fn keep_files(&self) -> Fault {
+    async fn keep_files(&self) -> std::convert::Infallible {
         let mut changes = self.cluster.clone();
         loop {
             let mut coordinators = changes.borrow_and_update().coordinators();
@@ -136,10 +139,11 @@ impl Coordinator {
                     &Stored { credentials: authority.credentials(&identity, None, addresses)?, authority: None },
                 )
             };
-            if let Err(fault) = blocking(write).await.and(self.member.learn(coordinators).await) {
-                return fault;
-            }
-            let _ = tokio::time::timeout(Duration::from_secs(3600), changes.changed()).await;
+            let written = blocking(write).await.and(self.member.learn(coordinators).await);
+            let pause = written
+                .inspect_err(|fault| tracing::warn!(%fault, "could not update the data folder"))
+                .map_or(30, |()| 3600);
+            let _ = tokio::time::timeout(Duration::from_secs(pause), changes.changed()).await;
         }
     }
 
@@ -152,7 +156,7 @@ impl Coordinator {
                 (metrics.committed_membership_config.clone(), metrics.running_state.clone())
             };
             if let Err(fatal) = running {
-                return Fault::StateDamaged { path: self.folder.clone(), cause: format!("Raft has stopped: {fatal}") };
+                return Fault::disk(&self.folder, format!("Raft has stopped: {fatal}"));
             }
             let mut revoked = changes.borrow_and_update().revoked.clone();
             revoked.retain(|id| membership.voter_ids().all(|voter| voter != *id));

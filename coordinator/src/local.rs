@@ -57,7 +57,7 @@ impl Coordinator {
             return self.announce(id, address).await;
         }
         let member = cluster::Member { id, role, address: Some(address), public_key: Der(Vec::new()), draining: false };
-        self.propose(None, Operation::Join { name: node.name(), member }).await
+        self.propose(None, Operation::Join { name: node.name(), member, by_token: false }).await
     }
 
     pub async fn define(&self, definitions: Definitions) -> Result<()> {

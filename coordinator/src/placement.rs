@@ -63,10 +63,18 @@ pub fn place(cluster: &Cluster, liveness: &Liveness, mobility: impl Fn(&Label, S
                 *load -= 1;
             }
             loads.entry(best).and_modify(|load| *load += 1);
-            moves.push(Move { link: name.clone(), side, from_epoch: seat.epoch, to: best });
+            moves.push(Move { link: name.clone(), side, from_epoch: seat.epoch, to: best, back: false });
         }
     }
     moves
+}
+
+/// The way back to a node that a link has left, for when it has met a gap: that node's queue may hold what is missing.
+pub fn way_back(name: &Label, link: &Link, liveness: &Liveness) -> Option<Move> {
+    [Side::Target, Side::Source].into_iter().find_map(|side| {
+        let to = link.seat(side).previous.filter(|node| liveness.up.contains(node))?;
+        Some(Move { link: name.clone(), side, from_epoch: link.seat(side).epoch, to, back: true })
+    })
 }
 
 #[cfg(test)]

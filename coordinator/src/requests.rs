@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use syncline_common::conflict::Conflicts;
 use syncline_common::control::{ToCoordinator, Welcome, Whereabouts};
 use syncline_common::definition::Label;
-use syncline_common::identity::{Der, Identity, MemberId, Role};
+use syncline_common::identity::{self, Der, Identity, MemberId, Role};
+use syncline_common::supply::{ToWorker, Waiting};
 use syncline_common::transport::{Handler, Stream};
-use syncline_common::{Fault, Result};
+use syncline_common::{Fault, Result, Side, unix_seconds};
 
 use crate::cluster::{Member, Operation};
 use crate::{Coordinator, raft};
@@ -25,7 +27,7 @@ fn allowed(caller: &Identity, request: &ToCoordinator) -> bool {
         Announce { .. } => caller.role.is_node(),
         Established { .. } => caller.role == Role::Worker,
         Status | Definitions => !caller.role.is_node(),
-        Token { .. } | Wait { .. } | Command { .. } => caller.role == Role::Admin,
+        Token { .. } | Wait { .. } | Conflicts { .. } | Waiting { .. } | Command { .. } => caller.role == Role::Admin,
     }
 }
 
@@ -43,13 +45,23 @@ impl Handler for Coordinator {
             let what = if caller.name.is_some() { "certificate" } else { "token" };
             return Err(Fault::Refused(format!("a {what} for the role {} does not allow that", caller.role)));
         }
+        // After a recovery there may be certificates that this state has never heard of.
+        let is_persons = !caller.role.is_node()
+            && caller.name.is_some()
+            && !matches!(request, ToCoordinator::Locate | ToCoordinator::Renew { .. });
+        if is_persons && self.cluster().by_id(caller.id).is_none() {
+            self.confirmed().await?.by_id(caller.id).ok_or(Fault::Revoked)?;
+        }
         match request {
             ToCoordinator::Locate => {
                 let leads = self.raft.is_leader() && self.confirmed().await.is_ok();
                 to.send(&Whereabouts { leads, coordinators: self.cluster().coordinators() }).await
             }
-            ToCoordinator::Raft(message) => raft::network::answer(&self.raft, &message, to).await,
-            ToCoordinator::Join { name, address, public_key } => {
+            ToCoordinator::Raft(message) => {
+                raft::network::answer(&self.raft, &self.network, caller.id, &message, to).await
+            }
+            ToCoordinator::Join { name, address, public_key, proof } => {
+                identity::check_proof(&public_key, caller.id, &proof)?;
                 to.send(&self.join(caller, name, address, public_key).await?).await
             }
             ToCoordinator::Announce { address } => {
@@ -57,7 +69,10 @@ impl Handler for Coordinator {
                 to.send(&self.announce(caller.id, checked(address)?).await?).await
             }
             ToCoordinator::Renew { public_key } => {
-                self.confirmed().await?.by_id(caller.id).ok_or(Fault::Revoked)?;
+                // This needs no quorum, or links could not outlast a long time without one.
+                if self.cluster().by_id(caller.id).is_none() {
+                    self.confirmed().await?.by_id(caller.id).ok_or(Fault::Revoked)?;
+                }
                 to.send(&self.authority.issue(caller, &public_key, None)?).await
             }
             ToCoordinator::Established { link } => {
@@ -68,7 +83,7 @@ impl Handler for Coordinator {
                     .values()
                     .any(|one| one.id == link && one.worker.node == Some(caller.id))
                 {
-                    return Err(Fault::Superseded(syncline_common::Side::Target));
+                    return Err(Fault::Superseded(Side::Target));
                 }
                 to.send(&self.propose(None, Operation::Established { link }).await?).await
             }
@@ -80,9 +95,17 @@ impl Handler for Coordinator {
                 }
                 let (identity, coordinators) =
                     (Identity { id: rand::random(), role, name: None }, self.confirmed().await?.coordinators());
+                let (token, issuer, now) = (identity.id, caller.id, unix_seconds());
+                self.propose(None, Operation::Invite { token, issuer, now, expires: now + lifetime.as_secs() }).await?;
                 to.send(&self.authority.credentials(&identity, Some(lifetime), coordinators)?.to_token()).await
             }
             ToCoordinator::Wait { links } => to.send(&self.wait(&links).await?).await,
+            ToCoordinator::Conflicts { link } => {
+                to.send(&self.ask::<_, Conflicts>(&link, Side::Target, ToWorker::Conflicts).await?).await
+            }
+            ToCoordinator::Waiting { link, limit } => {
+                to.send(&self.ask::<_, Vec<Waiting>>(&link, Side::Target, ToWorker::Waiting { limit }).await?).await
+            }
             ToCoordinator::Command { id, command } => {
                 tracing::info!(by = caller.name.as_deref(), "command: {command}");
                 to.send(&self.command(id, command).await?).await
@@ -99,7 +122,7 @@ impl Coordinator {
         }
         let certificate = self.authority.issue(&Identity { id, role, name: Some(name.clone()) }, &public_key, None)?;
         let member = Member { id, role, address, public_key, draining: false };
-        self.propose(None, Operation::Join { name: name.clone(), member }).await?;
+        self.propose(None, Operation::Join { name: name.clone(), member, by_token: true }).await?;
         tracing::info!(%name, %role, "a member has joined");
         Ok(Welcome { certificate, authority: (role == Role::Coordinator).then(|| self.authority.clone()) })
     }

@@ -33,6 +33,18 @@ impl Reports {
         (agent, link.worker.node.and_then(|node| self.workers.get(&node)?.get(&link.id)))
     }
 
+    pub fn import(&self, link: &Link) -> Option<&Reported<Import>> {
+        self.of(link).1
+    }
+
+    pub fn has_gap(&self, link: &Link) -> bool {
+        self.import(link).is_some_and(|worker| matches!(worker.fault, Some(Fault::Gap { .. })))
+    }
+
+    pub fn status(&self, cluster: &Cluster, name: &Label, link: &Link) -> LinkStatus {
+        link_status(cluster, self, name, link)
+    }
+
     pub fn mobility(&self, link: &Link, side: Side) -> Mobility {
         let (Some(Reported { detail: agent, .. }), Some(Reported { detail: worker, .. })) = self.of(link) else {
             return if link.established { Mobility::Tied } else { Mobility::Safe };
@@ -42,7 +54,7 @@ impl Reports {
         };
         let safe = match side {
             // A new agent starts at the slot, and a new worker at the target's position.
-            Side::Source => reaches(agent.slot_position, worker.received.max(worker.applied)),
+            Side::Source => reaches(agent.slot_position, worker.applied),
             Side::Target => reaches(agent.oldest_position, worker.applied),
         };
         let behind = agent.source_position.zip(worker.applied).map(|(source, applied)| source.bytes_since(applied));
@@ -111,7 +123,7 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
     let faults =
         |failed: bool| sides.iter().flatten().filter(move |side| side.0 == failed).find_map(|side| side.1.clone());
     let absent = absence(Side::Source, agent.is_some()).or(absence(Side::Target, worker.is_some()));
-    let fault = faults(true).or(absent).or(faults(false));
+    let fault = faults(true).or(worker.and_then(|worker| worker.detail.failure.clone())).or(absent).or(faults(false));
     let state = match worker {
         _ if link.retiring => LinkState::Stopped,
         _ if faults(true).is_some() => LinkState::Failed,
@@ -137,7 +149,8 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
     LinkStatus {
         name: name.clone(),
         state,
-        method: "transaction".into(),
+        method: import.method.unwrap_or(link.definition.import.method),
+        import_groups: import.groups,
         agent: node(Side::Source).map(|node| node.name),
         worker: node(Side::Target).map(|node| node.name),
         slot: slot_name(&link.id),

@@ -134,9 +134,17 @@ async fn lead(coordinator: &Arc<Coordinator>) -> Infallible {
 async fn place(coordinator: &Coordinator, cluster: &Cluster, balance: bool) -> Result<()> {
     let liveness = lock(&coordinator.hearing).liveness(cluster);
     let mut moves = placement::place(cluster, &liveness, |_, _| Mobility::Tied);
-    if moves.is_empty() && balance && !placement::place(cluster, &liveness, |_, _| Mobility::Free).is_empty() {
+    let way_back = |(name, link)| placement::way_back(name, link, &liveness);
+    let could_move = || {
+        cluster.links.iter().any(|one| way_back(one).is_some())
+            || !placement::place(cluster, &liveness, |_, _| Mobility::Free).is_empty()
+    };
+    if moves.is_empty() && balance && could_move() {
         let reports = coordinator.reports(cluster).await;
-        moves = placement::place(cluster, &liveness, |name, side| reports.mobility(&cluster.links[name], side));
+        moves = cluster.links.iter().filter(|(_, link)| reports.has_gap(link)).filter_map(way_back).collect();
+        if moves.is_empty() {
+            moves = placement::place(cluster, &liveness, |name, side| reports.mobility(&cluster.links[name], side));
+        }
     }
     if moves.is_empty() {
         return Ok(());

@@ -2,10 +2,14 @@
 
 pub mod apply;
 pub mod check;
+pub mod conflicts;
 pub mod demo;
 pub mod drop;
+pub mod hds;
+pub mod import;
 pub mod login;
 pub mod node;
+pub mod queue;
 pub mod run;
 pub mod serve;
 pub mod start;
@@ -14,7 +18,16 @@ pub mod stop;
 pub mod token;
 pub mod wait;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tokio::signal::unix::{SignalKind, signal};
+
+/// Parses an argument that is one of some words.
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.map(|(word, _)| word))
+        .map(move |given| choices.iter().find(|(word, _)| *word == given).expect("the word is a possible one").1)
+}
 
 /// Completes on SIGTERM or SIGINT. Both are caught from this call on.
 fn told_to_stop() -> impl Future<Output = ()> {

@@ -43,7 +43,11 @@ pub async fn run(command: Command, folder: &Path) -> Result<()> {
         Command::Drain { name, cancel } => control.command(Order::Drain { node: name, draining: !cancel }).await,
         Command::Remove { name, consent } => {
             consent.obtain(&format!("This revokes the certificate of {name}. It can come back only with an empty data folder and a new token."))?;
-            control.command(Order::Remove { member: name }).await
+            control.status().await?;
+            match control.command(Order::Remove { member: name.clone() }).await {
+                Err(Fault::Revoked) if control.own_name() == Some(name) => Ok(()),
+                outcome => outcome,
+            }
         }
         Command::Recover { consent } => recover(folder, &consent),
     }
@@ -56,7 +60,7 @@ fn recover(folder: &Path, consent: &Consent) -> Result<()> {
     let _lock = folder::Lock::take(folder)?;
     consent.obtain(
         "This makes this coordinator the cluster's only one, and revokes the others, which must never be started again.\n\
-         Commands that it had not yet heard of are lost.",
+         Commands that it had not yet heard of are lost, removals of members included.",
     )?;
     syncline_coordinator::recover(folder, stored.credentials.certified()?.identity.id)?;
     print::out("recovered: start this coordinator, then add new ones with `syncline token coordinator`");

@@ -73,18 +73,23 @@ impl Options {
         self.name.clone().ok_or_else(|| Fault::Usage("a node's first start needs --name".into()))
     }
 
-    async fn join(&self, role: Role, folder: &Path) -> Result<Stored> {
+    fn token(&self) -> Result<Option<Credentials>> {
         let read = |file: &PathBuf| {
             std::fs::read_to_string(file)
                 .map_err(|error| Fault::Usage(format!("cannot read {}: {error}", file.display())))
         };
-        let Some(token) = self.join_file.as_ref().map(read).transpose()?.or(self.join.clone()) else {
+        let text = self.join_file.as_ref().map(read).transpose()?.or(self.join.clone());
+        text.as_deref().map(Credentials::from_token).transpose()
+    }
+
+    async fn join(&self, role: Role, folder: &Path) -> Result<Stored> {
+        let Some(token) = self.token()? else {
             let or_found = if role == Role::Coordinator { ", or --init to found a cluster" } else { "" };
             return Err(Fault::Usage(format!(
                 "a first start needs --join with what `syncline token {role}` prints{or_found}"
             )));
         };
-        let (token, name) = (Credentials::from_token(&token)?, self.first_name()?);
+        let name = self.first_name()?;
         let meant = token.certified()?.identity.role;
         if meant != role {
             return Err(Fault::Refused(format!(
@@ -108,8 +113,13 @@ impl Options {
         std::net::UdpSocket::bind(self.listen).map_err(|error| {
             Fault::Refused(format!("cannot listen on UDP {}: {error}; choose another --listen", self.listen))
         })?;
-        let stored = match folder::load(&file)? {
-            Some(stored) => stored,
+        let stored = match folder::load::<Stored>(&file)? {
+            Some(mut stored) => {
+                // A token tells a node that has been away where the coordinators now are.
+                let token = self.token().ok().flatten().filter(|token| token.authority == stored.credentials.authority);
+                stored.credentials.coordinators.extend(token.into_iter().flat_map(|token| token.coordinators));
+                stored
+            }
             None => first_start.await?,
         };
         let member = Member::new(stored, Some(file), Some(self.listen))?;

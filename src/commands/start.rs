@@ -15,17 +15,24 @@ pub struct Options {
     /// Forget where they were, and copy their sources again
     #[arg(long)]
     init: bool,
+    /// With --init, discard changes that are not imported
+    #[arg(long, short, requires = "init")]
+    force: bool,
     #[command(flatten)]
     consent: Consent,
 }
 
-pub async fn run(Options { links, init, consent }: Options, folder: &Path) -> Result<()> {
+pub fn request(links: Vec<Label>, init: bool, force: bool, consent: &Consent) -> Result<Command> {
     if !init {
-        return Control::new(folder).command(Command::Start { links }).await;
+        return Ok(Command::Start { links });
     }
     let which = if links.is_empty() { "every link".into() } else { quote::join(&links, ", ") };
     consent.obtain(&format!(
         "This discards the queues of {which}, empties the linked tables on the target, and copies them again."
     ))?;
-    Control::new(folder).command(Command::Initialize { links }).await
+    Ok(Command::Initialize { links, force })
+}
+
+pub async fn run(Options { links, init, force, consent }: Options, folder: &Path) -> Result<()> {
+    Control::new(folder).command(request(links, init, force, &consent)?).await
 }

@@ -12,6 +12,8 @@ enum Way {
     Backlog,
     /// Into a target with no schema.
     Bare,
+    /// As a backlog, in import groups.
+    ByTable,
 }
 
 /// The parts of a case, each after a line `-- @name`.
@@ -27,12 +29,14 @@ fn play(case: &BTreeMap<&str, &str>, here: &Arc<Postgres>, there: &Arc<Postgres>
     } else {
         format!("{}\n{}", part("schema"), part("target"))
     });
-    let mut node = Node::link(&source, &target);
-    if way == Way::Backlog {
+    let mut node = Node::defined(&source, &target, if way == Way::ByTable { "import.method = 'table'" } else { "" });
+    node.wait();
+    let backlog = matches!(way, Way::Backlog | Way::ByTable);
+    if backlog {
         node.halt();
     }
     source.sql(part("changes"));
-    if way == Way::Backlog {
+    if backlog {
         node.start();
     }
     node.wait();
@@ -61,7 +65,7 @@ fn play_all(prefix: &str, source: &Path, target: &Path, ways: &[Way]) {
 /// Every way on the newest version. An older one, where there is one, is tried alone and in both mixes.
 fn play_kind(prefix: &str) {
     let all = installations();
-    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::Backlog, Way::Bare]);
+    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::Backlog, Way::Bare, Way::ByTable]);
     for older in &all[1..] {
         play_all(prefix, older, older, &[Way::Live]);
         play_all(prefix, older, &all[0], &[Way::Backlog]);

@@ -127,3 +127,34 @@ fn a_lost_quorum_is_rebuilt_from_one_survivor_while_links_flow() {
     cluster.admin.ok(&["stop"]);
     assert_equal(&source, &target, "");
 }
+
+#[test]
+fn a_link_goes_back_for_the_only_queue_that_holds_its_changes() {
+    let ((source, target), mut cluster) = (pair(TABLE, ""), Cluster::on_loopback(&["c1", "a1", "w1"]));
+    cluster.apply(&(definition("main", &source, &target) + "max_source_wal = \"1KiB\""));
+    cluster.admin.wait();
+    cluster.admin.ok(&["pause", "main"]);
+    let end = source.sql("INSERT INTO t SELECT generate_series(2, 5000); SELECT pg_current_wal_flush_lsn()");
+    let passed = format!("pg_replication_slots WHERE database = current_database() AND confirmed_flush_lsn >= '{end}'");
+    eventually("the slot had passed them", || source.count(&passed) == 1);
+    ["a2", "w2"].iter().for_each(|name| cluster.join(name));
+    cluster.whole();
+    cluster.nodes.remove("a1");
+    cluster.node("w1").kill();
+    eventually("the new nodes met a gap", || cluster.admin.link_status()["state"] == "failed");
+    cluster.node("w1").start();
+    eventually("the link was back", || cluster.the("worker") == "w1");
+    cluster.admin.ok(&["resume", "main"]);
+    cluster.admin.wait();
+    assert_equal(&source, &target, "");
+}
+
+#[test]
+fn a_coordinator_that_the_quorum_needs_can_come_back_at_another_address() {
+    let mut cluster = Cluster::on_loopback(&["c1", "c2", "c3"]);
+    cluster.node("c2").kill();
+    cluster.admin.ok(&["token", "viewer"]);
+    cluster.nodes.remove("c3");
+    cluster.node("c2").launch(&["coordinator", "--listen", &free_address()]);
+    eventually("there was a leader again", || cluster.admin.attempt(&["token", "viewer"]).code == 0);
+}

@@ -63,7 +63,7 @@ fn a_lost_slot_or_publication_stops_the_link_and_its_remedy_works() {
         assert_has(&node.fails(1, &["wait"]), &[named, "syncline start main --init"]);
         assert_eq!(target.count("t"), 1);
         assert_has(&node.fails(1, &["start", "main", "--init"]), &["nothing was changed"]);
-        node.ok(&["start", "main", "--init", "--yes"]);
+        node.ok(&["start", "main", "--init", "--force", "--yes"]);
         node.wait();
         assert_equal(&source, &target, "");
     }

@@ -169,7 +169,7 @@ fn status_counts_changes_and_the_log_can_be_json() {
     let (status, link) = (node.status(), node.link_status());
     assert_eq!(
         link["counts"],
-        serde_json::json!({"transactions": 4, "inserts": 3, "updates": 2, "deletes": 1, "truncates": 1})
+        serde_json::json!({"transactions": 4, "inserts": 3, "updates": 2, "deletes": 1, "truncates": 1, "settled": 0})
     );
     assert_eq!((&link["name"], &link["state"], &link["error"]), (&"main".into(), &"importing".into(), &().into()));
     assert_eq!((status["nodes"].as_array().unwrap().len(), &status["leader"]), (3, &"local".into()));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use syncline_common::control::{Command, ToCoordinator, ToNode};
-use syncline_common::identity::{Authority, Credentials, Identity};
+use syncline_common::identity::{self, Authority, Credentials, Identity};
 use syncline_common::member::{CONTROL_FILE, NODE_FILE, Stored};
 use syncline_common::supply::ToAgent;
 use syncline_common::transport::Endpoint;
@@ -80,6 +80,21 @@ fn a_token_works_once_for_its_own_role_until_it_expires() {
     refused(&mut cluster, "w2", &brief.to_token(), "has expired");
     assert_fault(Caller::new(&brief).ask(&address(&cluster, "c1"), &ToCoordinator::Locate), "expired");
 
+    let (used, key) =
+        (Credentials::from_token(&worker).unwrap(), stored(&cluster.nodes["w1"], NODE_FILE).credentials.key);
+    let (public_key, proof) = (
+        identity::public_key(&key).unwrap(),
+        identity::prove(&used.key, used.certified().unwrap().identity.id).unwrap(),
+    );
+    let repeat = ToCoordinator::Join { name: "w1".parse().unwrap(), address: Some("a:1".into()), public_key, proof };
+    assert_fault(Caller::new(&used).ask(&address(&cluster, "c1"), &repeat), "does not hold the key");
+
+    let leaver = Node::new();
+    leaver.ok(&["login", &cluster.admin.ok(&["token", "admin"]), "--name", "leaver"]);
+    let left_behind = leaver.ok(&["token", "worker"]);
+    leaver.ok(&["node", "remove", "leaver", "--yes"]);
+    refused(&mut cluster, "w2", &left_behind, "whoever made it has been removed");
+
     std::fs::remove_file(file).unwrap();
     cluster.node("w1").restart();
     cluster.whole();
@@ -152,7 +167,15 @@ fn a_command_that_is_sent_again_takes_effect_once() {
     cluster.apply(&definition("main", &source, &target));
     let (admin, leader) = (Caller::new(&stored(&cluster.admin, CONTROL_FILE).credentials), address(&cluster, "c1"));
     let slots = [(); 2].map(|()| {
-        admin.ask(&leader, &ToCoordinator::Command { id: 7, command: Command::Initialize { links: vec![] } }).unwrap();
+        admin
+            .ask(
+                &leader,
+                &ToCoordinator::Command {
+                    id: 7,
+                    command: Command::Initialize { links: vec!["main".parse().unwrap()], force: true },
+                },
+            )
+            .unwrap();
         cluster.admin.wait();
         cluster.admin.link_status()["slot"].clone()
     });
@@ -190,7 +213,7 @@ fn certificates_renew_themselves_under_a_running_link() {
     eventually("the first certificates had expired", || first + Duration::from_secs(2) < std::time::SystemTime::now());
     bank.flows();
     bank.close();
-    cluster.admin.ok(&["start", "--init", "--yes"]);
+    cluster.admin.ok(&["start", "main", "--init", "--force", "--yes"]);
     cluster.admin.wait();
     assert_equal(&source, &target, "");
     assert!(cluster.nodes.values().all(|node| node.log().contains("renewed the certificate")));

@@ -3,23 +3,25 @@
 mod apply;
 mod copy;
 mod import;
+mod inspect;
 mod progress;
 mod receive;
 mod target;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::de::DeserializeOwned;
 use syncline_common::control::ToNode;
+use syncline_common::definition::import::{Code, Method};
 use syncline_common::host::{Context, Service};
 use syncline_common::queue::Queue;
 use syncline_common::report::{Import, LinkState};
 use syncline_common::supply::{ToAgent, ToWorker};
-use syncline_common::task::on_own_thread;
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side};
 use tokio::sync::watch;
 
+use self::apply::{Applied, Applier, Bounds};
 use self::progress::Progress;
 pub use self::target::check::{Findings, check};
 
@@ -31,6 +33,8 @@ struct Shared {
     context: Arc<Context>,
     queue: OnceLock<Arc<Queue>>,
     progress: watch::Sender<Progress>,
+    /// The method of a restart event that ended a failure, until a session has stored it.
+    restart_method: Mutex<Option<Method>>,
 }
 
 impl Shared {
@@ -54,15 +58,66 @@ impl Shared {
         }
     }
 
-    async fn run(self: &Arc<Self>, queue: &Arc<Queue>) -> Fault {
-        let import = || {
-            let (shared, queue) = (self.clone(), queue.clone());
-            on_own_thread("import", move || import::session(shared, queue))
-        };
-        tokio::select! {
-            fault = self.context.keep_on("import", import) => fault,
-            fault = self.context.keep_on("reception", || self.with_agent(receive::session(self, queue))) => fault,
+    /// Waits until an order after this number has been heard. May be cancelled.
+    async fn until_order_after(&self, number: u64) {
+        // This is watched in place of the progress, which changes with every batch.
+        self.context.until(|link| link.last_order() > number).await;
+        let _ = self.progress.subscribe().wait_for(|progress| progress.last_heard() > number).await;
+    }
+
+    /// Has a session apply one batch, and counts it.
+    async fn batch(
+        &self,
+        applier: &mut Applier,
+        bounds: &Bounds,
+        act: impl FnOnce(&[Code], Position) -> String,
+    ) -> Result<Applied> {
+        let group = applier.group();
+        self.progress.send_if_modified(|progress| progress.busy.insert(group, std::time::Instant::now()).is_some());
+        let outcome = applier.batch(bounds, act).await;
+        // Nobody is woken for this: the caller goes on to publish the position.
+        self.progress.send_if_modified(|progress| {
+            progress.busy.remove(&group);
+            if let Ok(done) = &outcome {
+                progress.committed(done.counts);
+                progress.replays += u64::from(done.replayed);
+            }
+            false
+        });
+        outcome
+    }
+
+    /// Receives whenever the link is not stopped. May be cancelled.
+    async fn receive(&self, queue: &Arc<Queue>) -> Fault {
+        let stopped = |progress: &Progress| progress.state == LinkState::Stopped;
+        let mut progress = self.progress.subscribe();
+        loop {
+            let _ = progress.wait_for(|progress| !stopped(progress)).await;
+            tokio::select! {
+                fault = self.context.keep_on("reception", || self.with_agent(receive::session(self, queue))) => return fault,
+                _ = async { progress.wait_for(stopped).await.is_ok() } => self.context.recovered("reception"),
+            }
         }
+    }
+
+    /// Whether the target shows a position. False means that the link has stopped before it.
+    async fn shown(&self, position: impl Future<Output = Result<Position>>) -> Result<bool> {
+        let mut progress = self.progress.subscribe();
+        let ended = |progress: &Progress| matches!(progress.state, LinkState::Failed | LinkState::Stopped);
+        let position = tokio::select! {
+            position = position => Some(position?),
+            _ = async { progress.wait_for(ended).await.is_ok() } => None,
+        };
+        let shows = |progress: &Progress| {
+            matches!(progress.state, LinkState::Importing | LinkState::Paused)
+                && position.is_some()
+                && progress.applied >= position
+        };
+        let progress = progress
+            .wait_for(|progress| shows(progress) || ended(progress))
+            .await
+            .expect("the worker holds the sender");
+        progress.failures.first().map_or(Ok(shows(&progress)), |fault| Err(fault.without_rows()))
     }
 }
 
@@ -72,7 +127,8 @@ impl Service for Worker {
     type Report = Import;
 
     fn new(context: Arc<Context>) -> Self {
-        Self(Arc::new(Shared { context, queue: OnceLock::new(), progress: Default::default() }))
+        let (queue, progress, restart_method) = Default::default();
+        Self(Arc::new(Shared { context, queue, progress, restart_method }))
     }
 
     async fn work(&self) -> Fault {
@@ -81,23 +137,10 @@ impl Service for Worker {
             Ok(queue) => shared.queue.get_or_init(|| queue),
             Err(fault) => return fault,
         };
-        let run_when_wanted = async {
-            loop {
-                if !context.assignment().running {
-                    shared.progress.send_modify(|progress| progress.state = LinkState::Stopped);
-                    ["import", "reception"].into_iter().for_each(|activity| context.recovered(activity));
-                    context.until(|link| link.running).await;
-                    shared.progress.send_modify(|progress| progress.state = LinkState::Starting);
-                }
-                tokio::select! {
-                    fault = shared.run(queue) => return fault,
-                    _ = context.until(|link| !link.running) => {}
-                }
-            }
-        };
         tokio::select! {
             fault = queue.clone().keep() => fault,
-            fault = run_when_wanted => fault,
+            fault = import::run(shared, queue) => fault,
+            fault = shared.receive(queue) => fault,
         }
     }
 
@@ -106,11 +149,15 @@ impl Service for Worker {
     }
 
     async fn answer(&self, request: ToWorker, stream: &mut Stream) -> Result<()> {
-        let ToWorker::Await = request;
-        let position: Position = stream.incoming.receive().await?;
-        let shown = |progress: &Progress| progress.state == LinkState::Importing && progress.applied >= Some(position);
-        let _ = self.0.progress.subscribe().wait_for(shown).await;
-        stream.outgoing.send(&()).await
+        let (shared, Stream { incoming, outgoing }) = (&*self.0, stream);
+        match request {
+            ToWorker::Await => outgoing.send(&shared.shown(incoming.receive()).await?).await,
+            ToWorker::Conflicts => outgoing.send(&inspect::conflicts(shared).await?).await,
+            ToWorker::Waiting { limit } => {
+                let queue = shared.queue.get().ok_or_else(|| Fault::Restart("the queue is not open yet".into()))?;
+                outgoing.send(&inspect::waiting(shared, queue, limit).await?).await
+            }
+        }
     }
 
     fn report(&self) -> Import {

@@ -1,15 +1,17 @@
 //! How far a worker has come, for its own parts and for `status`.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use syncline_common::Position;
+use syncline_common::definition::import::Method;
 use syncline_common::position::Durable;
 use syncline_common::queue::Extent;
-use syncline_common::report::{CopyProgress, Counts, Import, LinkState};
+use syncline_common::report::{CopyProgress, Counts, Import, ImportGroupStatus, LinkState};
+use syncline_common::{Fault, Position};
 
 /// Rates are averages over about this long.
 const RATE_WINDOW: Duration = Duration::from_secs(3);
+const DEADLOCK_SHOWN: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct Progress {
@@ -21,12 +23,51 @@ pub struct Progress {
     pub replays: u64,
     pub copy: Option<CopyProgress>,
     pub notes: Vec<String>,
+    pub method: Option<Method>,
+    /// What has stopped import, or some of its groups.
+    pub failures: Vec<Fault>,
+    pub groups: Vec<ImportGroupStatus>,
+    /// The orders that have come, each with the end of the queue at the time.
+    pub heard: BTreeMap<u64, Position>,
+    pub obeyed: u64,
+    /// Whether a session is importing, so that an order is in force only once that has obeyed it.
+    pub attending: bool,
+    /// Since when each session has been at its batch, by import group.
+    pub busy: BTreeMap<Option<usize>, Instant>,
+    pub last_work: Option<Instant>,
+    pub lock_waits: Vec<String>,
+    deadlock: Option<(Instant, String)>,
     /// Changes committed lately, gathered by tenths of the window.
     recent: VecDeque<(Instant, u64)>,
 }
 
 impl Progress {
-    pub fn committed(&mut self, changes: u64) {
+    pub fn last_heard(&self) -> u64 {
+        self.heard.keys().next_back().copied().unwrap_or_default()
+    }
+
+    /// Import is about to be tried again.
+    pub fn retry(&mut self) {
+        self.state = LinkState::Starting;
+        self.failures.clear();
+    }
+
+    pub fn session_ended(&mut self, fault: Option<&Fault>) {
+        self.attending = false;
+        self.busy.clear();
+        if let Some(fault) = fault.filter(|fault| fault.sqlstate() == Some("40P01")) {
+            self.deadlock = Some((Instant::now(), format!("import was retried after a deadlock, of which {fault}")));
+        }
+        // The next session meets them again, if they still stand.
+        if self.state == LinkState::Failed && fault.is_some_and(Fault::passes) {
+            self.retry();
+        }
+    }
+
+    pub fn committed(&mut self, counts: Counts) {
+        let changes = counts.changes();
+        self.counts += counts;
+        self.last_work = if changes > 0 { Some(Instant::now()) } else { self.last_work };
         match self.recent.back_mut() {
             Some((began, count)) if began.elapsed() < RATE_WINDOW / 10 => *count += changes,
             _ => {
@@ -38,6 +79,7 @@ impl Progress {
 
     pub fn report(&self, queue: Extent) -> Import {
         let recent = self.recent.iter().filter(|(began, _)| began.elapsed() < RATE_WINDOW);
+        let deadlock = self.deadlock.iter().filter(|(at, _)| at.elapsed() < DEADLOCK_SHOWN).map(|(_, note)| note);
         Import {
             state: self.state,
             applied: self.applied,
@@ -47,7 +89,11 @@ impl Progress {
             changes_per_second: recent.map(|(_, count)| count).sum::<u64>() as f64 / RATE_WINDOW.as_secs_f64(),
             replays: self.replays,
             copy: self.copy.clone(),
-            notes: self.notes.clone(),
+            notes: self.lock_waits.iter().chain(deadlock).chain(&self.notes).cloned().collect(),
+            method: self.method,
+            failure: self.failures.first().map(Fault::without_rows),
+            groups: self.groups.clone(),
+            obeyed: if self.attending { self.obeyed } else { self.last_heard() },
         }
     }
 }

@@ -1,7 +1,9 @@
 CREATE TABLE syncline.source_links (
   link text PRIMARY KEY,
   format int NOT NULL,
-  epoch bigint NOT NULL
+  epoch bigint NOT NULL,
+  name text,
+  commands text[] NOT NULL DEFAULT '{}' -- the latest that raised an event
 );
 
 -- Each linked table as the agent last described it to the worker.
@@ -25,6 +27,22 @@ CREATE TABLE syncline.events (
   link text NOT NULL,
   event text NOT NULL
 );
+
+-- Raises an event for one link, or for all that read this database. It acts once its transaction has been imported.
+CREATE FUNCTION syncline.event(code int, link text DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF (code BETWEEN 1 AND 255) IS NOT TRUE THEN
+    RAISE 'an event code is a number from 1 to 255' USING ERRCODE = 'invalid_parameter_value';
+  END IF;
+  INSERT INTO syncline.events (link, event)
+  SELECT l.link, json_build_object('code', code::text) FROM syncline.source_links l WHERE coalesce(l.name = event.link, event.link IS NULL);
+  IF NOT FOUND THEN
+    RAISE 'no link named % reads this database', event.link USING ERRCODE = 'undefined_object';
+  END IF;
+  DELETE FROM syncline.events;
+END $$;
+REVOKE ALL ON FUNCTION syncline.event FROM PUBLIC;
 
 -- Gives FULL to a table with no usable key, and takes it back once the table has a primary key again: under FULL,
 -- the column list of somebody else's publication would make updates fail. Returns the identity that it set, if any.

@@ -14,7 +14,8 @@ use super::slot;
 const BRIEF: &str = "300ms";
 /// Tables per transaction, well within the server's table of locks.
 const TABLES_AT_ONCE: usize = 200;
-const REMOVAL: &str = "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.mend_identity;
+const REMOVAL: &str =
+    "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.mend_identity, syncline.event;
     DROP TABLE syncline.events, syncline.identities, syncline.source_tables, syncline.source_links";
 
 /// Creates the link's row and its publication, unless they exist. `client` must be a session of its own.
@@ -26,11 +27,13 @@ pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
         .is_some()
     {
         return Ok(());
-    } else if context.assignment().established {
+    } else if context.assignment().source_must_know() {
         return Err(Fault::PublicationLost(publication));
     }
     client.run("BEGIN").await?;
     context.lease().enrol(client, &with_identity_tests(include_str!("schema.sql"))).await?;
+    let (id, name) = (quote::literal(&context.assignment().id), quote::literal(&context.assignment().name));
+    client.run(&format!("UPDATE syncline.source_links SET name = {name} WHERE link = {id}")).await?;
     // The guard runs as its owner and uses the schema's tables, so no lesser role may own those.
     let owner =
         "SELECT rolsuper::text FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'syncline'";

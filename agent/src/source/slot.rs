@@ -83,7 +83,7 @@ pub async fn resume(shared: &Shared, session: &mut impl Sql, queue: &Arc<Queue>)
     let assignment = shared.context.assignment();
     let reading = Reading::take(session, &assignment).await?;
     *lock(&shared.reading) = Some(reading.clone());
-    if !assignment.established && reading.slot.as_ref().is_none_or(|slot| slot.confirmed.is_none()) {
+    if !assignment.source_must_know() && reading.slot.as_ref().is_none_or(|slot| slot.confirmed.is_none()) {
         return Ok(false);
     }
     let (confirmed, queue) = (reading.sound(&assignment, queue.extent().through())?, queue.clone());

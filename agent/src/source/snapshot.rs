@@ -20,17 +20,9 @@ fn begin_at(snapshot: &str) -> String {
 
 /// Sets the source up, and holds a snapshot until the worker lets go of the stream.
 pub async fn export(shared: &Shared, stream: &mut Stream) -> Result<()> {
-    let (watcher, context) = (shared.watcher().await, &shared.context);
-    let (server, assignment) = (context.server()?, context.assignment());
-    let (mut client, mut holder) = tokio::try_join!(server.client(), server.replication())?;
-    context.lease().join(&mut client).await?;
-    context.lease().join(&mut holder).await?;
-    setup::enrol(&mut client, context).await?;
-    watcher.publish(&mut client).await?;
-    let facts = catalog::facts(&mut client).await?;
-    let (name, position) = make_slot(shared, &mut client, &mut holder, facts.major).await?;
-    shared.slot_made.notify_one();
-
+    let (mut client, mut holder, (name, position)) = set_up(shared).await?;
+    let (watcher, assignment, facts) =
+        (shared.watcher().await, shared.context.assignment(), catalog::facts(&mut client).await?);
     client.run(&begin_at(&name)).await?;
     let inventory = Inventory::take(&mut client, &assignment.definition, &slot::name(&assignment)).await?;
     if inventory.tables().any(|table| !table.published) {
@@ -49,6 +41,26 @@ pub async fn export(shared: &Shared, stream: &mut Stream) -> Result<()> {
     }
 }
 
+/// Sets a source up again that has lost its part of the link, for a link that is defined to go on regardless.
+pub async fn start_afresh(shared: &Shared) -> Result<()> {
+    tracing::warn!("the link's slot is gone, and a new one is made: the changes in between are skipped");
+    set_up(shared).await.map(drop)
+}
+
+/// Returns the sessions that did it, and the snapshot that the second holds.
+async fn set_up(shared: &Shared) -> Result<(Client, Wire, (String, Position))> {
+    let (context, server) = (&shared.context, shared.context.server()?);
+    let (mut client, mut holder) = tokio::try_join!(server.client(), server.replication())?;
+    context.lease().join(&mut client).await?;
+    context.lease().join(&mut holder).await?;
+    setup::enrol(&mut client, context).await?;
+    shared.watcher().await.publish(&mut client).await?;
+    let major = catalog::facts(&mut client).await?.major;
+    let snapshot = make_slot(shared, &mut client, &mut holder, major).await?;
+    shared.slot_made.notify_one();
+    Ok((client, holder, snapshot))
+}
+
 /// Makes the link's slot or, if that exists, a temporary one, and returns its snapshot.
 async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire, major: u32) -> Result<(String, Position)> {
     let assignment = shared.context.assignment();
@@ -58,7 +70,7 @@ async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire, majo
             client.run(&format!("SELECT pg_terminate_backend({abandoned}, 5000)")).await?;
             return Err(Fault::Restart("an earlier attempt was still making the slot".into()));
         }
-        None if !assignment.established => {
+        None if !assignment.source_must_know() => {
             format!("{name} LOGICAL pgoutput (SNAPSHOT 'export'{})", if major >= 17 { ", FAILOVER" } else { "" })
         }
         _ => {

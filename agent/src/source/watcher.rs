@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use syncline_common::backoff::Backoff;
 use syncline_common::change::{Event, Name, SequenceValue};
+use syncline_common::definition::import::Code;
 use syncline_common::host::Context;
 use syncline_common::pg::catalog::{self, Table};
 use syncline_common::pg::{Client, Sql, quote, to_json};
@@ -96,6 +97,19 @@ impl Watcher {
         client.run(&self.raise([Event::Marker])).await?;
         shared.marked.send_modify(|marked| *marked = position.max(*marked));
         Ok(position)
+    }
+
+    /// Raises an event, unless this command has done so before.
+    pub async fn raise_once(&self, code: Code, command: u64) -> Result<()> {
+        let (link, event) =
+            (quote::literal(&self.context.assignment().id), quote::literal(&to_json(&Event::Code(code))));
+        let sql = format!(
+            "SET LOCAL synchronous_commit = local;
+             WITH fresh AS (UPDATE syncline.source_links SET commands = '{command}'::text || commands[:99]
+                            WHERE link = {link} AND '{command}' <> ALL (commands) RETURNING link)
+             INSERT INTO syncline.events (link, event) SELECT link, {event} FROM fresh; DELETE FROM syncline.events"
+        );
+        self.client().run(&sql).await
     }
 
     /// Statements that send events. They wait for the local disk, and for no standby.

@@ -30,7 +30,16 @@ fn read_text(path: &Path) -> Result<String> {
 
 impl Definitions {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&read_text(path)?).map_err(|cause| Fault::Usage(format!("{}{cause}", path.display())))
+        let mut definitions =
+            Self::parse(&read_text(path)?).map_err(|cause| Fault::Usage(format!("{}{cause}", path.display())))?;
+        for (name, link) in &mut definitions.links {
+            if let Some(file) = link.import_env.take().map(|file| path.with_file_name("").join(file)) {
+                let wrong = |(line, cause)| Fault::Usage(format!("{}, line {line}: {cause}", file.display()));
+                super::operands::apply(&read_text(&file)?, &mut link.import).map_err(wrong)?;
+            }
+            link.import.check().map_err(|cause| Fault::Usage(format!("{}: link {name} {cause}", path.display())))?;
+        }
+        Ok(definitions)
     }
 
     /// An error reads on from the file's name.

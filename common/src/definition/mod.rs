@@ -1,6 +1,8 @@
 //! What users define: links, in a TOML file or on the command line.
 
 mod file;
+pub mod import;
+mod operands;
 mod pattern;
 
 use std::collections::BTreeMap;
@@ -162,12 +164,29 @@ pub struct Link {
     pub max_source_wal: ByteSize,
     #[serde(default)]
     pub queue: QueueLimits,
+    /// A file of operands. It is read with the definition file, and only what it means is stored.
+    #[serde(default, skip_serializing)]
+    pub import_env: Option<std::path::PathBuf>,
+    #[serde(default)]
+    pub import: import::Import,
 }
 
 impl Link {
     pub fn between(source: Database, target: Database) -> Self {
-        let (tables, exclude, copy, agents, workers, queue) = Default::default();
-        Self { source, target, tables, exclude, copy, agents, workers, max_source_wal: usual_max_source_wal(), queue }
+        let (tables, exclude, copy, agents, workers, queue, import_env, import) = Default::default();
+        Self {
+            source,
+            target,
+            tables,
+            exclude,
+            copy,
+            agents,
+            workers,
+            max_source_wal: usual_max_source_wal(),
+            queue,
+            import_env,
+            import,
+        }
     }
 
     pub fn database(&self, side: Side) -> &Database {

@@ -78,13 +78,22 @@ pub struct Host<S> {
     view: tokio::sync::Mutex<View>,
     links: Mutex<BTreeMap<String, Placed<S>>>,
     version: watch::Sender<u64>,
+    stored_version: Mutex<u64>,
 }
 
 impl<S: Service> Host<S> {
     /// Serves until the cluster turns this node away. May be cancelled.
     pub async fn run(member: Arc<Member>, folder: &Path, advertise: String, local: Option<Local>) -> Fault {
-        let (view, links, version) = Default::default();
-        let host = Arc::new(Self { member: member.clone(), folder: folder.into(), local, view, links, version });
+        let (view, links, version, stored_version) = Default::default();
+        let host = Arc::new(Self {
+            member: member.clone(),
+            folder: folder.into(),
+            local,
+            view,
+            links,
+            version,
+            stored_version,
+        });
         match host.view_file().map_or(Ok(None), |file| folder::load(&file)) {
             Ok(Some(view)) => host.follow(&mut *host.view.lock().await, view).await,
             Ok(None) => {}
@@ -108,17 +117,26 @@ impl<S: Service> Host<S> {
         self.local.is_none().then(|| self.folder.join("view.json"))
     }
 
-    async fn sync(&self, view: View) -> Result<()> {
+    async fn sync(&self, view: View) {
         let mut current = self.view.lock().await;
-        if view.version <= current.version {
-            return Ok(());
+        if view.version > current.version {
+            // The view is in force before it is stored, so that a full disk cannot keep a link from being stopped.
+            self.follow(&mut current, view).await;
+            self.tidy(&current).await;
         }
-        // The view is in force before it is stored, so that a full disk cannot keep a link from being stopped.
-        self.follow(&mut current, view.clone()).await;
-        self.tidy(&view).await;
-        self.member.learn(view.coordinators.clone()).await?;
-        let Some(file) = self.view_file() else { return Ok(()) };
-        blocking(move || folder::store(&file, &view)).await
+    }
+
+    /// Stores the view in force, unless that has been done.
+    async fn store(&self) -> Result<()> {
+        let view = self.view.lock().await;
+        if view.version > *lock(&self.stored_version) {
+            self.member.learn(view.coordinators.clone()).await?;
+            if let (Some(file), view) = (self.view_file(), view.clone()) {
+                blocking(move || folder::store(&file, &view)).await?;
+            }
+            *lock(&self.stored_version) = view.version;
+        }
+        Ok(())
     }
 
     async fn follow(&self, current: &mut View, view: View) {
@@ -128,7 +146,7 @@ impl<S: Service> Host<S> {
             let (old, failed) = (placed.running.context.assignment(), placed.running.failure.borrow().is_some());
             wanted.get(id.as_str()).is_none_or(|new| {
                 (new.epoch, new.retiring, &new.definition) != (old.epoch, old.retiring, &old.definition)
-                    || (failed && new.attempt != old.attempt)
+                    || (failed && (new.last_order(), &new.partner) != (old.last_order(), &old.partner))
             })
         };
         let ending: Vec<_> = lock(&self.links).extract_if(.., outdated).collect();
@@ -186,9 +204,11 @@ impl<S: Service> Host<S> {
         let tidy = move || {
             for entry in std::fs::read_dir(queues).into_iter().flatten().flatten().filter(|_| view.version > 0) {
                 let id = entry.file_name().to_string_lossy().into_owned();
-                let age = || entry.path().join("synced").metadata().ok()?.modified().ok()?.elapsed().ok();
-                let wanted = view.elsewhere.contains(&id) && age().is_some_and(|age| age < KEEP_MOVED_QUEUE);
-                if !wanted && view.links.iter().all(|link| link.id != id) {
+                // The time counts from when this node learnt of the move.
+                let (moved, here) = (entry.path().join("moved"), view.links.iter().any(|link| link.id == id));
+                let _ = if here { std::fs::remove_file(&moved) } else { std::fs::File::create_new(&moved).map(drop) };
+                let age = || moved.metadata().ok()?.modified().ok()?.elapsed().ok();
+                if !here && (!view.elsewhere.contains(&id) || age().is_some_and(|age| age >= KEEP_MOVED_QUEUE)) {
                     let removed = std::fs::remove_dir_all(entry.path());
                     removed.unwrap_or_else(|error| tracing::warn!(%error, queue = id, "could not remove a queue"));
                 }
@@ -259,8 +279,9 @@ impl<S: Service> Handler for Host<S> {
             }
             ToNode::Sync(view) if leads => {
                 if let Some(view) = view {
-                    self.sync(view).await.unwrap_or_else(|fault| tracing::warn!(%fault, "could not store the view"));
+                    self.sync(view).await;
                 }
+                self.store().await.unwrap_or_else(|fault| tracing::warn!(%fault, "could not store the view"));
                 let version = *self.version.borrow();
                 stream.outgoing.send(&version).await
             }

@@ -84,12 +84,19 @@ impl Lease {
         }
     }
 
+    /// A query for the `pid` of every session that works for the link.
+    pub fn sessions(&self) -> String {
+        format!(
+            "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {LOCK_CLASS} AND objid = {}
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+            self.lock_key()
+        )
+    }
+
     async fn end_other_sessions(&self, session: &mut impl Sql) -> Result<()> {
         let sql = format!(
-            "SELECT count(pg_terminate_backend(pid))::text FROM pg_locks
-             WHERE locktype = 'advisory' AND classid = {LOCK_CLASS} AND objid = {} AND pid <> pg_backend_pid()
-               AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
-            self.lock_key()
+            "SELECT count(pg_terminate_backend(pid))::text FROM ({}) AS all_sessions WHERE pid <> pg_backend_pid()",
+            self.sessions()
         );
         let mut backoff = crate::backoff::Backoff::up_to(std::time::Duration::from_millis(100));
         while session.json::<u64>(&sql, &[]).await? > 0 {

@@ -97,6 +97,7 @@ pub struct Wire {
     inbox: Inbox,
     /// A replication connection takes only simple queries.
     replication: bool,
+    in_transaction: bool,
 }
 
 impl Server {
@@ -118,7 +119,13 @@ fn encoded<E: ToString>(write: impl FnOnce(&mut BytesMut) -> Result<(), E>) -> R
 
 impl Wire {
     async fn log_in(server: &Server, socket: Socket, replication: bool) -> Result<Self> {
-        let mut wire = Self { side: server.side, stream: socket.stream, inbox: Inbox::default(), replication };
+        let mut wire = Self {
+            side: server.side,
+            stream: socket.stream,
+            inbox: Inbox::default(),
+            replication,
+            in_transaction: false,
+        };
         let parameters = [("user", &*server.user), ("database", &server.database), ("client_encoding", "UTF8")]
             .into_iter()
             .chain([("application_name", server.application_name())])
@@ -246,7 +253,7 @@ impl Wire {
             loop {
                 while let Some(message) = inbox.take() {
                     match message.tag {
-                        b'Z' => return Ok(()),
+                        b'Z' => return Ok(message.body != b"I"),
                         _ if outcome.is_err() => {}
                         b'E' => outcome = Err(message.fault(side)),
                         _ => outcome = each(message),
@@ -256,7 +263,12 @@ impl Wire {
             }
         };
         let connection = tokio::try_join!(write(side, &mut writer, messages), answers);
-        outcome.and(connection.map(drop))
+        outcome.and(connection.map(|((), open)| self.in_transaction = open))
+    }
+
+    /// As of the last `exchange`.
+    pub fn in_transaction(&self) -> bool {
+        self.in_transaction
     }
 
     /// The first row of a simple query or a replication command.

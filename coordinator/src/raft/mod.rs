@@ -22,7 +22,11 @@ pub type Raft = openraft::Raft<Types, Machine>;
 /// The log is compacted after this many entries.
 const SNAPSHOT_ENTRIES: u64 = 500;
 
-pub async fn start(store: Store, member: &Arc<Member>) -> Result<(Raft, watch::Receiver<Arc<Cluster>>)> {
+pub async fn start(
+    store: Store,
+    member: &Arc<Member>,
+    address: String,
+) -> Result<(Raft, watch::Receiver<Arc<Cluster>>, network::Network)> {
     // The defaults suit an idle LAN. These ride out a host that stalls for a second, and still elect in under four.
     let config = Config {
         heartbeat_interval: 300,
@@ -39,10 +43,16 @@ pub async fn start(store: Store, member: &Arc<Member>) -> Result<(Raft, watch::R
     let config = Arc::new(config.validate().expect("the settings are consistent"));
     let (machine, path) = (Machine::open(store.clone()).map_err(|error| store.damaged(error))?, store.clone());
     let cluster = machine.watch();
-    let network = network::Network { endpoint: member.endpoint().clone(), cluster: cluster.clone() };
-    let raft =
-        Raft::new(member.identity.id, config, network, store, machine).await.map_err(|error| path.damaged(error))?;
-    Ok((raft, cluster))
+    let network = network::Network {
+        endpoint: member.endpoint().clone(),
+        cluster: cluster.clone(),
+        address,
+        heard: Arc::default(),
+    };
+    let raft = Raft::new(member.identity.id, config, network.clone(), store, machine)
+        .await
+        .map_err(|error| path.damaged(error))?;
+    Ok((raft, cluster, network))
 }
 
 pub use self::machine::{found, recover};

@@ -1,6 +1,7 @@
 //! Raft's messages, as requests on the cluster's own transport.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use syncline_common::control::ToCoordinator;
 use syncline_common::identity::{MemberId, Role};
 use syncline_common::transport::{Endpoint, Outgoing};
-use syncline_common::{Fault, Result, codec};
+use syncline_common::{Fault, Result, codec, lock};
 use tokio::sync::watch;
 
 use super::{Raft, Types};
@@ -34,11 +35,13 @@ enum Message {
     TransferLeader(TransferLeaderRequest<Types>),
 }
 
-pub async fn answer(raft: &Raft, message: &[u8], to: &mut Outgoing) -> Result<()> {
+pub async fn answer(raft: &Raft, network: &Network, sender: MemberId, message: &[u8], to: &mut Outgoing) -> Result<()> {
     fn stopped(error: impl ToString) -> Fault {
         Fault::Restart(error.to_string())
     }
-    match codec::decode(message)? {
+    let (address, message): (String, Message) = codec::decode(message)?;
+    lock(&network.heard).insert(sender, address);
+    match message {
         Message::Append(request) => {
             to.send(&raft.append_entries(request).await.map_err(stopped)?.map_err(StreamAppendError::from)).await
         }
@@ -57,6 +60,9 @@ pub async fn answer(raft: &Raft, message: &[u8], to: &mut Outgoing) -> Result<()
 pub struct Network {
     pub endpoint: Arc<Endpoint>,
     pub cluster: watch::Receiver<Arc<Cluster>>,
+    /// Each message says where its sender listens, since a new address cannot be stored until there is a leader.
+    pub address: String,
+    pub heard: Arc<Mutex<BTreeMap<MemberId, String>>>,
 }
 
 pub struct Peer {
@@ -78,8 +84,9 @@ impl Peer {
     async fn call<T: DeserializeOwned>(&self, message: Message, option: RPCOption) -> Result<T, Unreachable<Types>> {
         let address =
             self.network.cluster.borrow().contact(Some(self.id)).map_or(self.joined_at.clone(), |known| known.address);
+        let address = lock(&self.network.heard).get(&self.id).cloned().unwrap_or(address);
         let call = async {
-            let request = ToCoordinator::Raft(codec::encode(&message));
+            let request = ToCoordinator::Raft(codec::encode(&(&self.network.address, &message)));
             let stream = self.network.endpoint.open_at(
                 &address,
                 |peer| (peer.id, peer.role) == (self.id, Role::Coordinator),
@@ -91,6 +98,8 @@ impl Peer {
             Ok(outcome) => outcome.map_err(|fault| Unreachable::new(&fault)),
             Err(elapsed) => Err(Unreachable::new(&elapsed)),
         }
+        // It may since have moved again, and said so to the leader.
+        .inspect_err(|_| drop(lock(&self.network.heard).remove(&self.id)))
     }
 }
 

@@ -11,7 +11,7 @@ pub struct Cluster {
 }
 
 /// A port from below the range that the system hands out, so that it stays free while its node is down.
-fn free_address() -> String {
+pub fn free_address() -> String {
     let free = |port: &u16| std::net::UdpSocket::bind(("127.0.0.1", *port)).is_ok();
     format!("127.0.0.1:{}", std::iter::repeat_with(|| rand::random_range(10_000..32_000)).find(free).unwrap())
 }

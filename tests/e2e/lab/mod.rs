@@ -9,7 +9,7 @@ mod postgres;
 use std::time::{Duration, Instant};
 
 pub use self::bank::Bank;
-pub use self::cluster::Cluster;
+pub use self::cluster::{Cluster, free_address};
 pub use self::net::Net;
 pub use self::node::{Node, definition};
 pub use self::postgres::{Database, Postgres, assert_equal, installations, pair};

@@ -1,10 +1,11 @@
 //! Taking frames from the queue, as many at a time as memory allows.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use syncline_common::change::Record;
-use syncline_common::frame::{Body, Frame, Header};
+use syncline_common::frame::{Body, Frame};
 use syncline_common::queue::{Queue, Reader};
 use syncline_common::{Position, Result};
 
@@ -15,24 +16,30 @@ const EARLY_BYTES: usize = 2 << 20;
 /// What a frame costs beyond its body, so that a chunk of tiny frames is bounded too.
 const FRAME_BYTES: usize = 128;
 
+const FIRST_BYTES: usize = 1 << 20;
+
+fn cost(frame: &Frame) -> usize {
+    frame.header.body_bytes as usize + FRAME_BYTES
+}
+
 #[derive(Default)]
 pub struct Chunk {
-    pub frames: Vec<(Header, Body)>,
+    pub frames: Vec<(Frame, Body)>,
     pub bytes: usize,
 }
 
 impl Chunk {
     pub fn unfinished(&self) -> bool {
-        self.frames.last().is_some_and(|(header, _)| header.unfinished)
+        self.frames.last().is_some_and(|(frame, _)| frame.header.unfinished)
     }
 
     /// The shapes that it uses, and the tables that its events are about.
     pub fn subjects(&self) -> Result<(BTreeSet<&[u8]>, BTreeSet<u32>)> {
         let (mut all, mut tables) = (BTreeSet::new(), BTreeSet::new());
-        for (header, body) in &self.frames {
+        for (frame, body) in &self.frames {
             let (shapes, mut records) = body.contents()?;
             all.extend(shapes);
-            while header.events
+            while frame.header.events
                 && let Some(record) = records.read()?
             {
                 tables.extend(if let Record::Event(event) = record { event.table() } else { None });
@@ -45,22 +52,57 @@ impl Chunk {
 pub struct Feed {
     queue: Arc<Queue>,
     reader: Reader,
-    held: Option<Frame>,
+    /// Frames that have been read, and come next.
+    held: VecDeque<Frame>,
+    /// How much the next chunk takes, and the most that any does.
+    appetite_bytes: usize,
+    most_bytes: usize,
 }
 
 impl Feed {
     pub fn after(queue: Arc<Queue>, position: Position) -> Result<Self> {
-        Ok(Self { reader: queue.read_after(position)?, queue, held: None })
+        Ok(Self {
+            reader: queue.read_after(position)?,
+            queue,
+            held: VecDeque::new(),
+            appetite_bytes: FIRST_BYTES,
+            most_bytes: CHUNK_BYTES,
+        })
     }
 
     pub fn rewind(&mut self, position: Position) -> Result<()> {
-        Self::after(self.queue.clone(), position).map(|feed| *self = feed)
+        self.held.clear();
+        self.queue.read_after(position).map(|reader| self.reader = reader)
+    }
+
+    /// Tells it that this many feeds read the queue at once.
+    pub fn share_memory(&mut self, feeds: usize) {
+        self.most_bytes = CHUNK_BYTES.min(2 * CHUNK_BYTES / feeds);
+    }
+
+    /// Takes back the frames that a batch did not finish. If a cap cut it short, the next chunk is no larger than it
+    /// needs to be: most of a large one would be opened again for every batch.
+    pub fn give_back(&mut self, chunk: Chunk, from: Option<usize>) {
+        let Some(from) = from else { return };
+        self.appetite_bytes = chunk.frames[..from].iter().map(|(frame, _)| cost(frame)).sum::<usize>().max(1);
+        chunk.frames.into_iter().skip(from).rev().for_each(|(frame, _)| self.held.push_front(frame));
+    }
+
+    /// Lets chunks grow, as long as a batch stays well within `cap`.
+    pub fn adapt(&mut self, took: Duration, cap: Option<Duration>) {
+        self.appetite_bytes = match cap {
+            Some(cap) if took > cap / 2 => self.appetite_bytes / 2,
+            Some(cap) if took > cap / 4 => self.appetite_bytes,
+            Some(_) => self.appetite_bytes * 2,
+            None => self.appetite_bytes * 4,
+        }
+        .clamp(1, self.most_bytes);
     }
 
     /// Waits until there is a frame. May be cancelled.
     pub async fn ready(&mut self) -> Result<()> {
-        if self.held.is_none() {
-            self.held = Some(self.reader.next().await?);
+        if self.held.is_empty() {
+            self.held.push_back(self.reader.next().await?);
         }
         Ok(())
     }
@@ -68,8 +110,9 @@ impl Feed {
     /// Whatever is waiting. It waits only inside a transaction. With `continuing`, it starts inside one, and ends with it.
     pub async fn chunk(&mut self, continuing: bool) -> Result<Chunk> {
         let (mut chunk, mut inside) = (Chunk::default(), continuing);
-        while chunk.bytes < CHUNK_BYTES && (inside || !continuing) {
-            let frame = match self.held.take().map_or_else(|| self.reader.try_next(), |held| Ok(Some(held)))? {
+        while chunk.bytes < self.most_bytes && (inside || chunk.bytes < self.appetite_bytes) && (inside || !continuing)
+        {
+            let frame = match self.held.pop_front().map_or_else(|| self.reader.try_next(), |held| Ok(Some(held)))? {
                 Some(frame) => frame,
                 None if inside && chunk.bytes < EARLY_BYTES => self.reader.next().await?,
                 None => break,
@@ -77,12 +120,13 @@ impl Feed {
             // Whole transactions do not wait for one whose end has not arrived.
             let opens_long = frame.header.unfinished && !inside && !chunk.frames.is_empty();
             if opens_long && self.queue.extent().through() <= Some(frame.header.after) {
-                self.held = Some(frame);
+                self.held.push_front(frame);
                 break;
             }
             inside = frame.header.unfinished;
-            chunk.bytes += frame.header.body_bytes as usize + FRAME_BYTES;
-            chunk.frames.push((frame.header, frame.open()?));
+            chunk.bytes += cost(&frame);
+            let body = frame.open()?;
+            chunk.frames.push((frame, body));
         }
         Ok(chunk)
     }

@@ -11,49 +11,79 @@
 
 mod chunk;
 mod fold;
+mod folding;
+pub mod grouping;
 mod mapping;
 mod plan;
+pub mod render;
 pub mod script;
 pub mod sequences;
+mod settle;
 mod sql;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod write;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use syncline_common::change::{Change, Record};
+use syncline_common::conflict::Conflict;
+use syncline_common::definition::import::Code;
 use syncline_common::pg::lease::Lease;
-use syncline_common::pg::{Sql, Wire, quote};
+use syncline_common::pg::{Sql, Wire};
 use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
 use syncline_common::report::Counts;
 use syncline_common::{Fault, Position, Result, Side};
 
 use self::chunk::Feed;
-use self::plan::{Batch, Plan, Replay, Stuck};
+use self::grouping::Share;
+use self::plan::{Batch, Obstacle, Plan, Replay, Stuck};
 use self::script::{Cause, Failure, Origin, Script};
-use self::tables::{Resolved, Tables};
-use crate::target::stored::Stored;
+pub use self::settle::Policy;
+use self::settle::Unsettled;
+use self::tables::Tables;
+use crate::target::stored::StoredTable;
 
 const SETTINGS: &str = "SET session_replication_role = replica; SET synchronous_commit = off;
     SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
     SET max_parallel_workers_per_gather = 0; RESET search_path";
-const ADVANCE: &str = include_str!("advance.sql");
+const PINNED: &str = "SET LOCAL search_path = pg_catalog, pg_temp;";
+const DURABLY: &str = "SET LOCAL synchronous_commit = on;";
+/// Commits do not wait for the target's disk, except for one this often, which makes all before it durable.
+const DURABLE_INTERVAL: Duration = Duration::from_secs(1);
+/// With nothing to import for this long, the last commit is made durable.
+const LULL: Duration = Duration::from_millis(100);
 /// A table that could not be folded is likely to do the same again, so it is replayed for this long.
 const DISTRUST: Duration = Duration::from_secs(10);
 /// How many tables may fail in one batch before all are replayed.
 const FOLD_RETRIES: usize = 3;
+
+/// What one batch may take, and do.
+#[derive(Clone, Debug, Default)]
+pub struct Bounds {
+    /// It ends before the transaction that commits here.
+    pub until: Option<Position>,
+    pub transactions: Option<NonZeroU64>,
+    pub changes: Option<NonZeroU64>,
+    pub time: Option<Duration>,
+    /// How old a transaction must be.
+    pub delay: Option<Duration>,
+    pub policy: Policy,
+}
 
 pub struct Applied {
     pub counts: Counts,
     pub durable: Option<Durable>,
     /// Whether folding failed.
     pub replayed: bool,
-    /// Whether a table has appeared that must be copied before import goes on.
+    /// Whether the next transaction is not for one import group.
+    pub barrier: bool,
+    /// Whether the link's record of a table has changed, and whether one must be copied before import goes on.
+    pub amended: bool,
     pub needs_copy: bool,
 }
 
@@ -61,7 +91,7 @@ pub struct Applied {
 enum Setback {
     /// A statement for folded changes to this table failed, or the tables were not as described.
     Folding(Option<u32>),
-    Stuck(Box<Stuck>),
+    Obstacle(Obstacle),
 }
 
 pub struct Applier {
@@ -71,152 +101,261 @@ pub struct Applier {
     script: Script,
     tables: Tables,
     position: Position,
+    share: Share,
+    /// The statement that moves the position.
+    advance: String,
     /// The tables that are replayed for now, each with the time when it failed.
     distrusted: BTreeMap<u32, Instant>,
-    pub always_replay: bool,
+    /// Whether the last commit is durable, and when one last was.
+    durable: (bool, Instant),
+    /// When the next transaction will be old enough.
+    held_until: Option<SystemTime>,
+    always_replay: bool,
 }
 
 impl Applier {
-    pub async fn new(mut wire: Wire, lease: Lease, stored: Stored, queue: Arc<Queue>) -> Result<Self> {
+    pub async fn new(
+        mut wire: Wire,
+        lease: Lease,
+        tables: BTreeMap<u32, StoredTable>,
+        queue: Arc<Queue>,
+        position: Position,
+    ) -> Result<Self> {
         wire.run(SETTINGS).await?;
-        let (position, tables) = (stored.position.unwrap_or_default(), Tables::new(stored.tables));
-        let (feed, (script, distrusted, always_replay)) = (Feed::after(queue, position)?, Default::default());
-        Ok(Self { wire, lease, feed, script, tables, position, distrusted, always_replay })
+        let (feed, tables) = (Feed::after(queue, position)?, Tables::new(tables));
+        let (script, share, advance, distrusted, held_until, always_replay) = Default::default();
+        // What an earlier session committed last may not be durable yet.
+        let durable = (false, Instant::now());
+        let mut applier = Self {
+            wire,
+            lease,
+            feed,
+            script,
+            tables,
+            position,
+            share,
+            advance,
+            distrusted,
+            durable,
+            held_until,
+            always_replay,
+        };
+        applier.share(Share::All);
+        Ok(applier)
     }
 
     pub fn position(&self) -> Position {
         self.position
     }
 
-    /// Waits until there is something to apply. May be cancelled.
-    pub async fn ready(&mut self) -> Result<()> {
-        self.feed.ready().await
+    pub fn stored_tables(&self) -> &BTreeMap<u32, StoredTable> {
+        self.tables.stored()
     }
 
-    /// Commits the whole transactions that are waiting, if any. Must not be cancelled, unless the applier is dropped.
-    pub async fn batch(&mut self, durably: bool) -> Result<Applied> {
+    /// Its import group, if it applies just one.
+    pub fn group(&self) -> Option<usize> {
+        if let Share::Group(_, number) = self.share { Some(number) } else { None }
+    }
+
+    pub fn share(&mut self, share: Share) {
+        self.tables.route_by(share.grouping());
+        self.feed.share_memory(if let Share::Group(grouping, _) = &share { grouping.names.len() } else { 1 });
+        self.share = share;
+        let (table, row) = match self.group() {
+            Some(number) => ("target_groups", format!("number OPERATOR(pg_catalog.=) {number} AND")),
+            None => ("target_links", String::new()),
+        };
+        self.advance = include_str!("advance.sql").replace("{table}", table).replace("{row}", &row);
+    }
+
+    /// For when other sessions have moved the position.
+    pub fn go_on_from(&mut self, position: Position, share: Share) -> Result<()> {
+        self.share(share);
+        (self.position, self.held_until) = (position, None);
+        self.feed.rewind(position)
+    }
+
+    /// Lends the session out, under the pinned `search_path`.
+    pub async fn with_catalog<T>(&mut self, work: impl AsyncFnOnce(&mut Wire) -> Result<T>) -> Result<T> {
+        tables::with_catalog(&mut self.wire, work).await
+    }
+
+    /// Commits the link's own statements durably.
+    pub async fn write(&mut self, statements: &str) -> Result<Durable> {
+        // A transaction that writes nothing would not wait for the disk.
+        let touch = format!(
+            "UPDATE syncline.target_links SET epoch = epoch WHERE link = {}",
+            syncline_common::pg::quote::literal(&self.lease.link)
+        );
+        self.wire.run(&format!("{PINNED} {DURABLY} {statements} {touch}")).await?;
+        self.durable = (true, Instant::now());
+        Ok(Durable::after_sync(self.position))
+    }
+
+    /// Waits until a batch has something to do. May be cancelled.
+    pub async fn ready(&mut self) -> Result<()> {
+        let (held_until, feed) = (self.held_until, &mut self.feed);
+        let arrival = async {
+            while let Some(left) = held_until.and_then(|due| due.duration_since(SystemTime::now()).ok()) {
+                tokio::time::sleep(left.min(DURABLE_INTERVAL)).await;
+            }
+            feed.ready().await
+        };
+        if self.durable.0 {
+            return arrival.await;
+        }
+        tokio::time::timeout(LULL, arrival).await.unwrap_or_else(|_| {
+            self.durable.1 = self.durable.1.checked_sub(DURABLE_INTERVAL).unwrap_or(self.durable.1);
+            Ok(())
+        })
+    }
+
+    /// Commits the whole transactions that are waiting, if any. `act` is given the events of the last one and its
+    /// end, and returns statements to commit with it. Must not be cancelled, unless the applier is dropped.
+    pub async fn batch(&mut self, bounds: &Bounds, act: impl FnOnce(&[Code], Position) -> String) -> Result<Applied> {
         self.distrusted.retain(|_, failed| failed.elapsed() < DISTRUST);
-        let mut replay =
-            if self.always_replay { Replay::All } else { Replay::Tables(self.distrusted.keys().copied().collect()) };
-        let (mut until, mut failures, mut judging) = (None, 0, false);
+        let distrusted = |applier: &Self| Replay::Tables(applier.distrusted.keys().copied().collect());
+        let mut replay = if self.always_replay { Replay::All } else { distrusted(self) };
+        let (mut until, mut barrier, mut failures, mut judging) = (bounds.until, None, 0, false);
         loop {
-            let mut batch = Batch::new(self.position, until);
-            let Some(setback) = self.attempt(&mut batch, &replay).await? else {
-                return self.commit(batch, durably, failures > 0).await;
+            let oldest = bounds.delay.and_then(|delay| std::time::UNIX_EPOCH.elapsed().ok()?.checked_sub(delay));
+            let (mut batch, began) =
+                (Batch::new(self.position, until, oldest.map(|since| since.as_micros() as i64)), Instant::now());
+            let Some(setback) = self.attempt(&mut batch, &replay, bounds, judging).await? else {
+                self.feed.adapt(began.elapsed(), bounds.time);
+                self.held_until = batch
+                    .held
+                    .zip(bounds.delay)
+                    .map(|(micros, delay)| std::time::UNIX_EPOCH + Duration::from_micros(micros as u64) + delay);
+                let statements = act(&batch.codes, batch.position);
+                return self.commit(batch, &statements, failures > 0, barrier).await;
             };
             self.script.abandon(&mut self.wire).await?;
             self.feed.rewind(self.position)?;
-            failures += 1;
+            failures += usize::from(!matches!(setback, Setback::Obstacle(Obstacle::Barrier(_))));
             match setback {
                 Setback::Folding(table) => {
                     self.tables.doubt(table);
                     self.distrusted.extend(table.map(|table| (table, Instant::now())));
-                    let tables: BTreeSet<u32> = self.distrusted.keys().copied().collect();
-                    replay = if failures > FOLD_RETRIES { Replay::All } else { Replay::Tables(tables) };
+                    replay = if failures > FOLD_RETRIES { Replay::All } else { distrusted(self) };
                 }
-                Setback::Stuck(stuck) if !judging => {
+                Setback::Obstacle(Obstacle::Barrier(commit)) => (until, barrier) = (Some(commit), Some(commit)),
+                Setback::Obstacle(Obstacle::Stuck(stuck)) if !judging => {
                     self.tables.doubt(stuck.table);
                     (replay, judging) = (Replay::All, true);
                 }
-                Setback::Stuck(stuck) if stuck.commit > self.position && until != Some(stuck.commit) => {
-                    until = Some(stuck.commit)
+                Setback::Obstacle(Obstacle::Stuck(stuck))
+                    if stuck.commit > self.position && until != Some(stuck.commit) =>
+                {
+                    until = Some(stuck.commit);
                 }
-                Setback::Stuck(stuck) => return Err(stuck.fault),
+                Setback::Obstacle(Obstacle::Stuck(stuck)) => return Err(stuck.fault),
             }
         }
     }
 
     /// Runs all of a batch but its commit.
-    async fn attempt(&mut self, batch: &mut Batch, replay: &Replay) -> Result<Option<Setback>> {
-        self.script.repeated("BEGIN", &[], Origin::Link.any());
+    async fn attempt(
+        &mut self,
+        batch: &mut Batch,
+        replay: &Replay,
+        bounds: &Bounds,
+        judging: bool,
+    ) -> Result<Option<Setback>> {
+        let settling = judging && bounds.policy.settles_any();
+        match settling {
+            true => self.wire.run("BEGIN").await?,
+            false => self.script.repeated("BEGIN", &[], Origin::Link.any()),
+        }
         let mut continuing = false;
         loop {
-            let chunk = self.feed.chunk(continuing).await?;
+            let (chunk, before) = (self.feed.chunk(continuing).await?, batch.last);
             let (shapes, events) = chunk.subjects()?;
             self.tables.learn(&mut self.wire, shapes, events).await?;
-            let shapes = plan::resolve(&chunk, &self.tables)?;
-            let plan = Plan { link: &self.lease.link, chunk: &chunk, shapes: &shapes, tables: &self.tables, replay };
-            if let Err(stuck) = plan.write(&mut self.script, batch) {
-                return Ok(Some(Setback::Stuck(stuck)));
+            let (link, tables, share, shapes) =
+                (&self.lease.link, &self.tables, &self.share, plan::resolve(&chunk, &self.tables)?);
+            let plan = Plan { link, chunk: &chunk, shapes: &shapes, tables, replay, share, bounds };
+            if let Err(obstacle) = plan.write(&mut self.script, batch) {
+                return Ok(Some(Setback::Obstacle(obstacle)));
             }
-            continuing = chunk.unfinished() && !batch.cut_short;
+            if settling {
+                match settle::run(&mut self.wire, &mut self.script, link, &plan.trace(before)?, &bounds.policy).await? {
+                    Ok(settled) => batch.counts.settled += settled,
+                    Err(Unsettled::Conflict(conflict)) => return Ok(Some(stuck_at(*conflict, None))),
+                    Err(Unsettled::Other(failure)) => {
+                        return explain(&mut self.wire, &plan, before, failure).await.map(Some);
+                    }
+                }
+            }
+            continuing = chunk.unfinished() && batch.cut_in.is_none();
             if !continuing {
-                let Counts { transactions, inserts, updates, deletes, truncates } = batch.counts;
-                let numbers =
-                    [self.lease.epoch, transactions, inserts, updates, deletes, truncates].map(|n| n.to_string());
+                let Counts { transactions, inserts, updates, deletes, truncates, settled } = batch.counts;
+                let numbers = [self.lease.epoch, transactions, inserts, updates, deletes, truncates, settled]
+                    .map(|n| n.to_string());
                 let (from, to) = (self.position.to_string(), batch.position.to_string());
                 let parameters: Vec<&str> =
-                    [&self.lease.link, &from, &to].into_iter().chain(&numbers).map(String::as_str).collect();
-                self.script.repeated(ADVANCE, &parameters, Origin::Link.rows(1));
+                    [link, &from, &to].into_iter().chain(&numbers).map(String::as_str).collect();
+                self.script.repeated(&self.advance, &parameters, Origin::Link.rows(1));
             }
             if let Err(failure) = self.script.run(&mut self.wire).await {
-                return explain(&mut self.wire, &plan, failure).await.map(Some);
+                return explain(&mut self.wire, &plan, before, failure).await.map(Some);
             } else if !continuing {
+                self.feed.give_back(chunk, batch.cut_in);
                 return Ok(None);
             }
         }
     }
 
-    async fn commit(&mut self, batch: Batch, durably: bool, replayed: bool) -> Result<Applied> {
-        let durably = durably || batch.marked;
-        self.wire.run(if durably { "SET LOCAL synchronous_commit = on; COMMIT" } else { "COMMIT" }).await?;
+    async fn commit(
+        &mut self,
+        batch: Batch,
+        statements: &str,
+        replayed: bool,
+        barrier: Option<Position>,
+    ) -> Result<Applied> {
+        let durably = batch.marked || !statements.is_empty() || self.durable.1.elapsed() >= DURABLE_INTERVAL;
+        self.wire
+            .run(&if durably { format!("{PINNED} {statements} {DURABLY} COMMIT") } else { "COMMIT".into() })
+            .await?;
         self.position = batch.position;
-        if batch.cut_short {
-            self.feed.rewind(self.position)?;
-        }
+        self.durable = (durably, if durably { Instant::now() } else { self.durable.1 });
         let needs_copy =
             batch.amendments.iter().any(|(_, table)| table.as_ref().is_some_and(|table| table.snapshot.is_none()));
+        let (amended, barrier) = (!batch.amendments.is_empty(), barrier == Some(self.position));
         batch.amendments.into_iter().for_each(|amendment| self.tables.amend(amendment));
-        Ok(Applied {
-            counts: batch.counts,
-            durable: durably.then(|| Durable::after_sync(self.position)),
-            replayed,
-            needs_copy,
-        })
+        let durable = durably.then(|| Durable::after_sync(self.position));
+        Ok(Applied { counts: batch.counts, durable, replayed, barrier, amended, needs_copy })
     }
 }
 
-/// Traces a failed statement to its cause. What is no fault of the batch is returned as an error.
-async fn explain(wire: &mut Wire, plan: &Plan<'_>, failure: Failure) -> Result<Setback> {
-    let (number, cause) = match (failure.origin, failure.cause) {
-        (_, Cause::Fault(fault)) if fault.passes() || fault.sqlstate().is_none() => return Err(fault),
-        (Origin::Link, Cause::Fault(fault)) => return Err(fault),
-        (Origin::Link, Cause::WrongCount(_)) => return Err(Fault::Superseded(Side::Target)),
-        (Origin::Assumptions, _) => return Ok(Setback::Folding(None)),
-        (Origin::Folded(table), _) => return Ok(Setback::Folding(Some(table))),
-        (_, Cause::Fault(fault)) if fault.sqlstate() == Some("42501") => return Err(fault),
-        (Origin::Record(number), Cause::WrongCount(Some(2..))) => {
-            (number, "the target has more than one such row".into())
-        }
-        (Origin::Record(number), Cause::WrongCount(_)) => (number, "the target has no such row".into()),
-        (Origin::Record(number), Cause::Fault(Fault::Database { code, message, .. })) => {
-            (number, format!("{message} (SQLSTATE {code})"))
-        }
-        (Origin::Record(_), Cause::Fault(fault)) => return Err(fault),
-    };
-    wire.run("ROLLBACK").await?;
-    let (commit, record, resolved) = plan.find(number)?;
-    let change = match (record, resolved) {
-        (Record::Change { change, .. }, Some(resolved)) => describe(wire, resolved, change).await?,
-        (Record::Truncate { .. }, _) => "a TRUNCATE".into(),
-        _ => "the values of sequences".into(),
-    };
-    let fault = Fault::Conflict { change, position: commit, cause };
-    Ok(Setback::Stuck(Box::new(Stuck { commit, table: resolved.map(|resolved| resolved.table), fault })))
+fn stuck_at(conflict: Conflict, table: Option<u32>) -> Setback {
+    Setback::Obstacle(Obstacle::Stuck(Box::new(Stuck {
+        commit: conflict.change.commit,
+        table,
+        fault: Fault::Conflict(conflict.into()),
+    })))
 }
 
-async fn describe(wire: &mut Wire, resolved: &Resolved, change: Change<'_>) -> Result<String> {
-    let mapping = resolved.mapping.as_ref().map_err(Clone::clone)?;
-    let (what, row) = match change {
-        Change::Insert { new } => ("the insert of", new),
-        Change::Update { old, new } => ("the update of", old.unwrap_or(new)),
-        Change::Delete { old } => ("the delete of", old),
-    };
-    let mut values = Vec::new();
-    row.split(mapping.width(), &mut values)?;
-    let key: Vec<_> = mapping.key.iter().map(|at| values[*at].bytes()).collect();
-    // A key that the target cannot even read may be the very cause.
-    let shown = script::ask(wire, &sql::show_key(mapping), &key).await.ok().flatten().unwrap_or("(?)".into());
-    let names = quote::join(mapping.key.iter().take(20).map(|at| quote::shown(&mapping.shape.columns[*at].name)), ",");
-    Ok(format!("{what} row ({names})={} in table {}", quote::one_line(&shown), mapping.shape.name))
+/// Traces a failed statement to its cause. What is no fault of the batch is returned as an error.
+async fn explain(
+    wire: &mut Wire,
+    plan: &Plan<'_>,
+    before: syncline_common::conflict::ChangeId,
+    failure: Failure,
+) -> Result<Setback> {
+    if let Some(number) = failure.record() {
+        wire.run("ROLLBACK; BEGIN").await?;
+        let found = plan.trace(before)?.swap_remove(number);
+        return Ok(stuck_at(
+            settle::describe(wire, &found, failure.cause).await?,
+            found.tables.first().map(|one| one.table),
+        ));
+    }
+    match (failure.origin, failure.cause) {
+        (Origin::Link | Origin::Record(_), Cause::WrongCount(_)) => Err(Fault::Superseded(Side::Target)),
+        (Origin::Link | Origin::Record(_), Cause::Fault(fault)) => Err(fault),
+        (_, Cause::Fault(fault)) if fault.passes() || fault.sqlstate().is_none() => Err(fault),
+        (Origin::Assumptions, _) => Ok(Setback::Folding(None)),
+        (Origin::Folded(table), _) => Ok(Setback::Folding(Some(table))),
+    }
 }

@@ -1,29 +1,30 @@
 //! From a chunk of frames to a script. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bumpalo::Bump;
-use syncline_common::change::{Change, Event, Record};
+use syncline_common::change::{Begin, Change, Event, Record};
 use syncline_common::codec::Malformed;
-use syncline_common::pg::{quote, to_json};
+use syncline_common::conflict::ChangeId;
+use syncline_common::definition::import::Code;
+use syncline_common::frame::Records;
 use syncline_common::report::Counts;
 use syncline_common::{Fault, Position, Result};
 
 use super::chunk::Chunk;
-use super::fold::Fold;
+use super::folding::Folding;
+use super::grouping::{Barrier, Share};
 use super::mapping::Mapping;
 use super::script::{Origin, Script};
-use super::sequences;
 use super::tables::{Amendment, Resolved, Tables};
-use super::write::Writer;
+use super::{Bounds, sequences};
 use crate::target::stored;
-use crate::target::table::{SIGNATURE, emptying};
+use crate::target::table::emptying;
 
 /// A chunk smaller than this is replayed, which is as quick.
 const LEAST_FOLD_BYTES: usize = 4 << 10;
-/// Folding copies a row's large values once for each update that leaves them alone. Past this, the chunk is replayed.
-const MAX_MERGED_BYTES: usize = 24 << 20;
+const NO_SHAPE: Malformed = Malformed("a change names a shape that its frame lacks");
 
 /// Which tables' changes are replayed in order. The rest are folded.
 #[derive(Clone, Debug)]
@@ -38,27 +39,74 @@ pub struct Batch {
     pub position: Position,
     /// It ends before the transaction that commits here.
     pub until: Option<Position>,
+    /// It ends before a transaction that committed after this, in microseconds since the Unix epoch.
+    pub committed_by: Option<i64>,
     pub counts: Counts,
-    /// The changes that had been counted at the last commit. A transaction with none does not count.
-    counted: u64,
     /// Whether somebody waits for it.
     pub marked: bool,
+    /// The events and amendments of its last transaction.
+    pub codes: Vec<Code>,
     pub amendments: Vec<Amendment>,
-    /// Whether it ends before the chunk does.
-    pub cut_short: bool,
+    /// The frame in which it ends, if that is before the chunk's end.
+    pub cut_in: Option<usize>,
+    /// When the transaction committed that it had to leave for being too young.
+    pub held: Option<i64>,
+    /// The last change that was read, whoever applies it.
+    pub last: ChangeId,
+    /// The source's transactions and changes in it, whoever applies them.
+    transactions: u64,
+    changes: u64,
 }
 
 impl Batch {
-    pub fn new(position: Position, until: Option<Position>) -> Self {
-        Self { position, until, ..Self::default() }
+    pub fn new(position: Position, until: Option<Position>, committed_by: Option<i64>) -> Self {
+        Self { position, until, committed_by, ..Self::default() }
     }
 }
 
-/// A transaction that cannot be imported, whatever the target would say.
+/// Why a chunk cannot be planned to its end.
+pub enum Obstacle {
+    /// The transaction that commits here is not for one import group.
+    Barrier(Position),
+    Stuck(Box<Stuck>),
+}
+
+/// A transaction that cannot be imported.
 pub struct Stuck {
     pub commit: Position,
     pub table: Option<u32>,
     pub fault: Fault,
+}
+
+enum Halt {
+    Barrier,
+    Fault(Fault),
+}
+
+impl From<Barrier> for Halt {
+    fn from(_: Barrier) -> Self {
+        Halt::Barrier
+    }
+}
+
+impl From<Malformed> for Halt {
+    fn from(malformed: Malformed) -> Self {
+        Halt::Fault(malformed.into())
+    }
+}
+
+/// A record, traced from its number.
+pub struct Found<'a> {
+    pub id: ChangeId,
+    pub record: Record<'a>,
+    pub tables: Vec<&'a Resolved>,
+}
+
+impl<'a> Found<'a> {
+    pub fn change(&self) -> Option<(&'a Mapping, Change<'a>)> {
+        let Record::Change { change, .. } = self.record else { return None };
+        Some((self.tables.first()?.mapping.as_ref().ok()?, change))
+    }
 }
 
 /// The shapes of each frame of a chunk.
@@ -67,14 +115,14 @@ pub fn resolve(chunk: &Chunk, tables: &Tables) -> Result<Vec<Vec<Arc<Resolved>>>
     chunk.frames.iter().map(|(_, body)| Ok(body.contents()?.0.iter().map(resolved).collect())).collect()
 }
 
-struct Planner<'a> {
-    script: &'a mut Script,
-    writer: Writer<'a>,
-    arena: &'a Bump,
-    /// By the table's id on the source.
-    folds: foldhash::HashMap<u32, Fold<'a>>,
-    /// The signatures that the folded tables were taken to have, by their ids on the target.
-    assumed: BTreeMap<u32, &'a str>,
+/// Moves `id` on past a record.
+#[inline]
+fn count(id: &mut ChangeId, record: &Record<'_>) {
+    match record {
+        Record::Begin(begin) if begin.commit != id.commit => *id = ChangeId { commit: begin.commit, number: 0 },
+        Record::Change { .. } | Record::Truncate { .. } => id.number += 1,
+        _ => {}
+    }
 }
 
 pub struct Plan<'a> {
@@ -83,109 +131,140 @@ pub struct Plan<'a> {
     pub shapes: &'a [Vec<Arc<Resolved>>],
     pub tables: &'a Tables,
     pub replay: &'a Replay,
+    pub share: &'a Share,
+    pub bounds: &'a Bounds,
 }
 
 impl Plan<'_> {
-    pub fn write(&self, script: &mut Script, batch: &mut Batch) -> Result<(), Box<Stuck>> {
-        let arena = Bump::new();
-        let (writer, folds, assumed) = Default::default();
-        let mut planner = Planner { script, writer, arena: &arena, folds, assumed };
-        let (mut commit, mut table) = (batch.position, None);
-        let outcome = self.walk(&mut planner, batch, &mut commit, &mut table).and_then(|()| Ok(planner.finish()?));
-        outcome.map_err(|fault| Box::new(Stuck { commit, table, fault }))
+    pub fn write(&self, script: &mut Script, batch: &mut Batch) -> Result<(), Obstacle> {
+        let (arena, mut table) = (Bump::new(), None);
+        let mut folding = Folding::new(script, &arena);
+        match self.walk(&mut folding, batch, &mut table).and_then(|()| Ok(folding.finish()?)) {
+            Ok(()) => Ok(()),
+            Err(Halt::Barrier) => Err(Obstacle::Barrier(batch.last.commit)),
+            Err(Halt::Fault(fault)) => {
+                Err(Obstacle::Stuck(Box::new(Stuck { commit: batch.last.commit, table, fault })))
+            }
+        }
     }
 
-    /// Keeps `commit` and `table` at the transaction and the table that it is working on.
-    fn walk<'a>(
-        &'a self,
-        planner: &mut Planner<'a>,
-        batch: &mut Batch,
-        commit: &mut Position,
-        table: &mut Option<u32>,
-    ) -> Result<()> {
-        let (mut number, mut skipping) = (0, false);
+    /// Keeps `table` at the one that it is working on.
+    fn walk<'a>(&'a self, folding: &mut Folding<'a>, batch: &mut Batch, table: &mut Option<u32>) -> Result<(), Halt> {
+        let (mut number, mut skipping, mut values) = (0, false, Vec::new());
         let small = self.chunk.bytes < LEAST_FOLD_BYTES;
-        for ((header, body), shapes) in self.chunk.frames.iter().zip(self.shapes) {
-            let shape =
-                |place: u32| shapes.get(place as usize).ok_or(Malformed("a change names a shape that its frame lacks"));
+        for (at, ((frame, body), shapes)) in self.chunk.frames.iter().zip(self.shapes).enumerate() {
             let mut records = body.contents()?.1;
             while let Some(record) = records.read()? {
+                let (origin, opens) = (
+                    Origin::Record(number),
+                    matches!(record, Record::Begin(begin) if begin.commit != batch.last.commit),
+                );
                 number += 1;
+                count(&mut batch.last, &record);
+                let commit = batch.last.commit;
                 match record {
-                    Record::Begin(begin) if batch.until.is_some_and(|until| begin.commit >= until) => {
-                        (batch.position, batch.cut_short) = (batch.position.max(begin.commit), true);
-                        return Ok(());
-                    }
-                    Record::Begin(begin) => (*commit, skipping) = (begin.commit, begin.commit < batch.position),
-                    _ if skipping => {}
-                    Record::Change { shape: place, change } => {
-                        let resolved = shape(place)?;
-                        if resolved.applies_at(*commit) {
-                            *table = Some(resolved.table);
-                            let mapping = resolved.mapping.as_ref().map_err(Clone::clone)?;
-                            let in_order = match self.replay {
-                                Replay::Tables(tables) => {
-                                    small || (!tables.is_empty() && tables.contains(&resolved.table))
-                                }
-                                Replay::All => true,
-                            };
-                            planner.change(mapping, change, in_order, Origin::Record(number))?;
-                            *match change {
-                                Change::Insert { .. } => &mut batch.counts.inserts,
-                                Change::Update { .. } => &mut batch.counts.updates,
-                                Change::Delete { .. } => &mut batch.counts.deletes,
-                            } += 1;
+                    Record::Begin(begin) => {
+                        skipping = commit < batch.position;
+                        if opens && !skipping && self.ends_before(batch, begin, &records)? {
+                            (batch.position, batch.cut_in) = (commit, Some(at));
+                            return Ok(());
                         }
+                    }
+                    _ if skipping => {}
+                    Record::Change { shape, change } => {
+                        let resolved = shapes.get(shape as usize).ok_or(NO_SHAPE)?;
+                        if !resolved.applies_at(commit)
+                            || !self
+                                .share
+                                .takes(Share::group_of(resolved.router.as_ref(), change, &mut values)?, commit)?
+                        {
+                            continue;
+                        }
+                        *table = Some(resolved.table);
+                        let mapping = resolved.mapping.as_ref().map_err(|fault| Halt::Fault(fault.clone()))?;
+                        let in_order = match self.replay {
+                            Replay::Tables(tables) => small || (!tables.is_empty() && tables.contains(&resolved.table)),
+                            Replay::All => true,
+                        };
+                        folding.change(mapping, change, in_order, origin)?;
+                        *match change {
+                            Change::Insert { .. } => &mut batch.counts.inserts,
+                            Change::Update { .. } => &mut batch.counts.updates,
+                            Change::Delete { .. } => &mut batch.counts.deletes,
+                        } += 1;
                     }
                     Record::Truncate { shapes: places } => {
+                        self.share.takes(None, commit)?;
                         let mut targets = Vec::new();
                         for place in places {
-                            let resolved = shape(place)?;
-                            if resolved.applies_at(*commit) {
-                                targets.push(&*resolved.mapping.as_ref().map_err(Clone::clone)?.target);
+                            let resolved = shapes.get(place as usize).ok_or(NO_SHAPE)?;
+                            if resolved.applies_at(commit) {
+                                targets.push(
+                                    &*resolved.mapping.as_ref().map_err(|fault| Halt::Fault(fault.clone()))?.target,
+                                );
                             }
                         }
-                        planner.flush_all()?;
                         batch.counts.truncates += targets.len() as u64;
-                        emptying(&targets)
-                            .iter()
-                            .for_each(|sql| planner.script.once(sql, &[], Origin::Record(number).any()));
+                        let script = folding.flushed()?;
+                        emptying(&targets).iter().for_each(|sql| script.once(sql, &[], origin.any()));
                     }
                     Record::Event(event) => {
                         *table = event.table();
-                        self.event(planner.script, batch, &event, *commit, Origin::Record(number))?;
+                        self.event(folding.script, batch, *event, origin)?;
                     }
                     Record::Commit { end } => {
-                        batch.counts.transactions += u64::from(batch.counts.changes() > batch.counted);
-                        (batch.position, batch.counted) = (end, batch.counts.changes());
-                        // What follows must be read with the tables as they now are.
-                        if !batch.amendments.is_empty() {
-                            batch.cut_short = true;
+                        let has_changes = u64::from(batch.last.number > 0);
+                        (batch.position, batch.transactions) = (end, batch.transactions + has_changes);
+                        batch.changes += batch.last.number;
+                        // The first import group counts transactions for all.
+                        batch.counts.transactions += has_changes * u64::from(self.share.takes(Some(0), commit)?);
+                        // What follows depends on what the events did.
+                        if !batch.amendments.is_empty() || !batch.codes.is_empty() {
+                            batch.cut_in = Some(at);
                             return Ok(());
                         }
                     }
                 }
             }
-            batch.position = batch.position.max(header.through);
+            batch.position = batch.position.max(frame.header.through);
         }
         Ok(())
     }
 
-    fn event(
-        &self,
-        script: &mut Script,
-        batch: &mut Batch,
-        event: &Event,
-        commit: Position,
-        origin: Origin,
-    ) -> Result<()> {
+    /// Whether the batch must end before a transaction, whose records follow. No cap splits one, or refuses the first.
+    #[inline]
+    fn ends_before(&self, batch: &mut Batch, begin: Begin, records: &Records<'_>) -> Result<bool, Malformed> {
+        if batch.until.is_some_and(|until| begin.commit >= until) {
+            return Ok(true);
+        } else if batch.committed_by.is_some_and(|latest| begin.unix_micros > latest) {
+            batch.held = Some(begin.unix_micros);
+            return Ok(true);
+        } else if self.bounds.transactions.is_some_and(|cap| batch.transactions >= cap.get()) {
+            return Ok(true);
+        }
+        let Some(cap) = self.bounds.changes.filter(|_| batch.transactions > 0) else { return Ok(false) };
+        let (mut records, mut ahead) = (records.clone(), batch.last);
+        while let Some(record) = records.read()?.filter(|_| batch.changes + ahead.number <= cap.get()) {
+            if matches!(record, Record::Commit { .. }) {
+                return Ok(false);
+            }
+            count(&mut ahead, &record);
+        }
+        Ok(true)
+    }
+
+    fn event(&self, script: &mut Script, batch: &mut Batch, event: Event, origin: Origin) -> Result<(), Halt> {
+        let commit = batch.last.commit;
         match event {
             Event::Marker => batch.marked = true,
-            Event::Sequences(values) => {
-                script.pinned(|script| script.repeated(sequences::SET, &[&sequences::argument(values)], origin.any()))
+            Event::Sequences(values) if self.share.takes(Some(0), commit)? => {
+                script.pinned(|script| script.repeated(sequences::SET, &[&sequences::argument(&values)], origin.any()));
             }
+            Event::Sequences(_) => {}
+            Event::Code(code) => batch.codes.extend(self.share.takes(None, commit)?.then_some(code)),
             _ => {
-                let Some((id, table)) = self.tables.judge(event, commit)? else { return Ok(()) };
+                self.share.takes(None, commit)?;
+                let Some((id, table)) = self.tables.judge(&event, commit).map_err(Halt::Fault)? else { return Ok(()) };
                 let sql = match &table {
                     Some(table) => stored::put_table(self.link, &table.source, table.snapshot, table.loading),
                     None => stored::forget_table(self.link, id),
@@ -197,90 +276,22 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// The record of this number, with its transaction's position and its shape.
-    pub fn find(&self, wanted: u32) -> Result<(Position, Record<'_>, Option<&Resolved>)> {
-        let (mut number, mut commit) = (0, Position::default());
+    /// Every record by its number. `id` is the last change before the chunk.
+    pub fn trace(&self, mut id: ChangeId) -> Result<Vec<Found<'_>>> {
+        let mut all = Vec::new();
         for ((_, body), shapes) in self.chunk.frames.iter().zip(self.shapes) {
             let mut records = body.contents()?.1;
             while let Some(record) = records.read()? {
-                number += 1;
-                match record {
-                    Record::Begin(begin) => commit = begin.commit,
-                    Record::Change { shape, .. } if number == wanted => {
-                        return Ok((commit, record, shapes.get(shape as usize).map(Arc::as_ref)));
-                    }
-                    _ if number == wanted => return Ok((commit, record, None)),
-                    _ => {}
-                }
+                count(&mut id, &record);
+                let places = match &record {
+                    Record::Change { shape, .. } => std::slice::from_ref(shape),
+                    Record::Truncate { shapes } => shapes,
+                    _ => &[],
+                };
+                let tables = places.iter().filter_map(|place| shapes.get(*place as usize).map(Arc::as_ref)).collect();
+                all.push(Found { id, record, tables });
             }
         }
-        Err(Malformed("a statement belongs to no record").into())
-    }
-}
-
-impl<'a> Planner<'a> {
-    #[inline]
-    fn change(
-        &mut self,
-        mapping: &'a Mapping,
-        change: Change<'a>,
-        in_order: bool,
-        origin: Origin,
-    ) -> Result<(), Malformed> {
-        let table = mapping.shape.table;
-        if mapping.target.traits.reacts {
-            // Its triggers may read any table.
-            self.flush_all()?;
-        } else if self.arena.allocated_bytes() > MAX_MERGED_BYTES {
-            self.flush(table)?;
-        } else if !in_order {
-            let mut fold = self.folds.entry(table).or_insert_with(|| Fold::new(mapping, self.arena));
-            if !std::ptr::eq(fold.mapping, mapping) {
-                self.flush(table)?;
-                fold = self.folds.entry(table).or_insert_with(|| Fold::new(mapping, self.arena));
-            }
-            if fold.add(change)? {
-                return Ok(());
-            }
-            self.flush(table)?;
-        }
-        self.writer.change(self.script, mapping, change, origin)
-    }
-
-    fn flush(&mut self, table: u32) -> Result<(), Malformed> {
-        let Some(fold) = self.folds.remove(&table) else { return Ok(()) };
-        let (mapping, net, writer, script) = (fold.mapping, fold.finish()?, &mut self.writer, &mut *self.script);
-        self.assumed.insert(mapping.target.table.id, &mapping.target.traits.signature);
-        writer.absences(script, mapping, &net.absences)?;
-        writer.deletes(script, mapping, &net.deletes)?;
-        net.moves.into_iter().try_for_each(|change| writer.change(script, mapping, change, Origin::Folded(table)))?;
-        net.updates.iter().try_for_each(|(set, rows)| writer.updates(script, mapping, set, rows))?;
-        writer.inserts(script, mapping, &net.inserts)
-    }
-
-    fn flush_all(&mut self) -> Result<(), Malformed> {
-        if self.folds.is_empty() {
-            return Ok(());
-        }
-        let tables: BTreeSet<u32> = self.folds.keys().copied().collect();
-        tables.into_iter().try_for_each(|table| self.flush(table))?;
-        self.folds.shrink_to_fit();
-        Ok(())
-    }
-
-    /// Folding and binary COPY both rest on a table's description, so that is checked while the table is locked.
-    fn finish(&mut self) -> Result<(), Malformed> {
-        self.flush_all()?;
-        if !self.assumed.is_empty() {
-            let sql = format!(
-                "SELECT FROM unnest($1::oid[]) WITH ORDINALITY AS c (oid, place) WHERE $2::jsonb ->> (place::int - 1) = {SIGNATURE}"
-            );
-            let (ids, signatures) =
-                (quote::ids(self.assumed.keys().copied()), to_json(&self.assumed.values().collect::<Vec<_>>()));
-            self.script.pinned(|script| {
-                script.repeated(&sql, &[&ids, &signatures], Origin::Assumptions.rows(self.assumed.len()))
-            });
-        }
-        Ok(())
+        Ok(all)
     }
 }

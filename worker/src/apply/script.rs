@@ -1,5 +1,7 @@
 //! A pipeline of statements, sent in one go, with the row count that each must give.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use syncline_common::pg::Wire;
 use syncline_common::pg::types::TEXT;
@@ -46,7 +48,7 @@ pub enum Origin {
     /// Folded changes to the source's table of this id.
     Folded(u32),
     /// The record with this number in the chunk.
-    Record(u32),
+    Record(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,15 +79,42 @@ pub struct Failure {
     pub cause: Cause,
 }
 
+impl Failure {
+    /// The record that the target refused, unless the cause lies elsewhere: in the connection, a lock or a right.
+    pub fn record(&self) -> Option<usize> {
+        let refused = match &self.cause {
+            Cause::Fault(fault) => !fault.passes() && fault.sqlstate().is_some_and(|code| code != "42501"),
+            Cause::WrongCount(_) => true,
+        };
+        if let (Origin::Record(number), true) = (self.origin, refused) { Some(number) } else { None }
+    }
+}
+
+/// A statement in the script's bytes. It ends where the next starts.
+struct Entry {
+    check: Check,
+    start: usize,
+}
+
 #[derive(Default)]
 pub struct Script {
+    unprepared: bool,
     out: Vec<u8>,
-    checks: Vec<Check>,
+    entries: Vec<Entry>,
     /// The name of each statement that the session has prepared, by what its maker calls it.
     prepared: HashMap<Box<[u8]>, Box<str>>,
 }
 
 impl Script {
+    /// A script that can run between another's statements.
+    pub fn unprepared() -> Self {
+        Self { unprepared: true, ..Self::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     /// Adds a statement that is prepared once. `parameters` appends `count` binary values with `put_value`.
     #[inline]
     pub fn execute(
@@ -96,19 +125,21 @@ impl Script {
         parameters: impl FnOnce(&mut Vec<u8>),
         check: Check,
     ) {
-        if let Some(name) = self.prepared.get(key) {
-            bind(&mut self.out, name, count, parameters);
-        } else {
-            if self.prepared.len() >= MAX_PREPARED {
-                self.once("DEALLOCATE ALL", &[], Origin::Link.any());
-                self.prepared.clear();
+        let start = self.out.len();
+        let name = match self.prepared.get(key) {
+            Some(name) => name,
+            None if self.unprepared || self.prepared.len() >= MAX_PREPARED => {
+                parse(&mut self.out, "", &make());
+                ""
             }
-            let name = format!("s{}", self.prepared.len());
-            parse(&mut self.out, &name, &make());
-            bind(&mut self.out, &name, count, parameters);
-            self.prepared.insert(key.into(), name.into());
-        }
-        self.checks.push(check);
+            None => {
+                let name = format!("s{}", self.prepared.len());
+                parse(&mut self.out, &name, &make());
+                self.prepared.entry(key.into()).or_insert(name.into())
+            }
+        };
+        self.entries.push(Entry { check, start });
+        bind(&mut self.out, name, count, parameters);
     }
 
     /// Adds a prepared statement whose parameters are text.
@@ -119,9 +150,9 @@ impl Script {
 
     /// Adds a statement that is not worth preparing.
     pub fn once(&mut self, sql: &str, parameters: &[&str], check: Check) {
+        self.entries.push(Entry { check, start: self.out.len() });
         parse(&mut self.out, "", &Statement { sql: sql.into(), types: vec![TEXT; parameters.len()] });
         bind(&mut self.out, "", parameters.len(), |out| put_texts(out, parameters));
-        self.checks.push(check);
     }
 
     /// Adds statements that name the catalog without qualifying it.
@@ -142,32 +173,63 @@ impl Script {
 
     /// Sends the statements, and checks their answers. Must not be cancelled, unless the session is dropped.
     pub async fn run(&mut self, wire: &mut Wire) -> Result<(), Failure> {
+        if self.prepared.len() >= MAX_PREPARED {
+            self.once("DEALLOCATE ALL", &[], Origin::Link.any());
+            self.prepared.clear();
+        }
         self.out.extend_from_slice(SYNC);
-        let (checks, mut done, mut miscounted) = (&self.checks, 0, None);
-        let outcome = wire.exchange(&self.out, |answer| {
-            if answer.tag == b'C' && miscounted.is_none() {
-                let expected = checks.get(done).and_then(|check| check.rows);
-                miscounted = expected.map(|_| row_count(answer.body)).filter(|found| *found != expected);
-                done += usize::from(miscounted.is_none());
+        let outcome = exchange(wire, &self.out, &self.entries).await;
+        self.clear();
+        outcome.map_err(|(_, failure)| failure)
+    }
+
+    /// As `run`, for some of the statements, which can then be sent again. A failure comes with its statement's place.
+    pub async fn run_part(&self, wire: &mut Wire, part: Range<usize>) -> Result<(), (usize, Failure)> {
+        let mut bytes = Vec::new();
+        for (at, entry) in part.clone().zip(&self.entries[part.clone()]) {
+            let own = &self.out[entry.start..self.entries.get(at + 1).map_or(self.out.len(), |next| next.start)];
+            // The server may or may not have got as far as preparing it before.
+            if let Some(name) =
+                own.strip_prefix(b"P").and_then(|parse| parse.get(4..)?.split_inclusive(|byte| *byte == 0).next())
+            {
+                message(&mut bytes, b'C', |out| out.extend([b"S", name].concat()));
             }
-            Ok(())
-        });
-        let outcome = outcome.await;
-        let origin = self.checks.get(done).map_or(Origin::Link, |check| check.origin);
+            bytes.extend_from_slice(own);
+        }
+        bytes.extend_from_slice(SYNC);
+        exchange(wire, &bytes, &self.entries[part.clone()]).await.map_err(|(at, failure)| (part.start + at, failure))
+    }
+
+    pub fn clear(&mut self) {
         self.out.clear();
         self.out.shrink_to(KEPT_BYTES);
-        self.checks.clear();
-        match miscounted {
-            Some(found) => Err(Failure { origin, cause: Cause::WrongCount(found) }),
-            None => outcome.map_err(|fault| Failure { origin, cause: Cause::Fault(fault) }),
-        }
+        self.entries.clear();
+        self.entries.shrink_to(KEPT_BYTES / size_of::<Entry>());
     }
 
     /// Rolls back, and forgets every statement: after an error the server skips those that were still to be prepared.
     pub async fn abandon(&mut self, wire: &mut Wire) -> Result<()> {
         *self = Self::default();
-        wire.row("ROLLBACK; DEALLOCATE ALL").await.map(drop)
+        wire.row(if wire.in_transaction() { "ROLLBACK; DEALLOCATE ALL" } else { "DEALLOCATE ALL" }).await.map(drop)
     }
+}
+
+/// A failure comes with the place of its statement among `entries`.
+async fn exchange(wire: &mut Wire, bytes: &[u8], entries: &[Entry]) -> Result<(), (usize, Failure)> {
+    let (mut done, mut miscounted) = (0, None);
+    let outcome = wire.exchange(bytes, |answer| {
+        if answer.tag == b'C' && miscounted.is_none() {
+            let expected = entries.get(done).and_then(|entry| entry.check.rows);
+            miscounted = expected.map(|_| row_count(answer.body)).filter(|found| *found != expected);
+            done += usize::from(miscounted.is_none());
+        }
+        Ok(())
+    });
+    let outcome = outcome.await;
+    let origin = entries.get(done).map_or(Origin::Link, |entry| entry.check.origin);
+    miscounted
+        .map_or(outcome.map_err(Cause::Fault), |found| Err(Cause::WrongCount(found)))
+        .map_err(|cause| (done, Failure { origin, cause }))
 }
 
 fn put_texts(out: &mut Vec<u8>, texts: &[&str]) {

@@ -9,6 +9,7 @@ use syncline_common::pg::quote::join;
 
 use super::mapping::{Conversion, Finder, Many, Mapping};
 use super::script::Statement;
+use crate::target::table::KeyColumn;
 
 const EQUALS: &str = "OPERATOR(pg_catalog.=)";
 
@@ -197,4 +198,49 @@ pub fn show_key(mapping: &Mapping) -> Statement {
     let types = mapping.key.iter().map(|at| mapping.columns[*at].parameter_type).collect();
     let values = join((1..=mapping.key.len()).map(|number| format!("${number}")), ", ");
     Statement { sql: format!("SELECT pg_catalog.left(ROW({values})::pg_catalog.text, 500)"), types }
+}
+
+#[derive(Clone, Copy)]
+pub enum Question {
+    /// The change's own row, and those that hold one of its unique values, as JSON.
+    Show,
+    /// Deletes those others, and tells whether its own row is there.
+    Clear,
+}
+
+/// Takes the new row's `sent` columns, then the key. With no `nulls`, the change has no row of its own.
+pub fn about(mapping: &Mapping, sent: &[usize], nulls: Option<&[usize]>, question: Question) -> Statement {
+    let (mut parameters, table) = (Parameters::new(mapping, false), mapping.target.table.only());
+    let values = parameters.values(sent);
+    let own = Some(parameters.find(nulls.unwrap_or_default())).filter(|_| nulls.is_some()).unwrap_or("false".into());
+    let equal = |part: &KeyColumn| {
+        let name = &mapping.target.table.columns.iter().find(|column| column.number == part.number)?.name;
+        let (at, value) = sent.iter().zip(&values).find(|(at, _)| mapping.shape.columns[**at].name == *name)?;
+        let operator = part.operators.as_ref().and_then(|all| all.get(&3)).map_or(EQUALS, String::as_str);
+        Some(format!("{} {operator} {value}", mapping.columns[*at].stored()))
+    };
+    // One statement for each key, so that each can use its index.
+    let keys = mapping.target.traits.keys.iter().filter_map(|key| key.iter().map(equal).collect::<Option<Vec<_>>>());
+    let clashes = keys.map(|parts| format!("{} AND ({own}) IS NOT TRUE", parts.join(" AND ")));
+    let sql = match question {
+        Question::Show => {
+            let row = |condition: String| {
+                format!("SELECT pg_catalog.to_json(t.*)::pg_catalog.text FROM {table} AS t WHERE {condition}")
+            };
+            let rows = join([own.clone()].into_iter().chain(clashes).map(row), " UNION ");
+            format!(
+                "SELECT pg_catalog.concat('[', pg_catalog.string_agg(found, ','), ']') FROM ({rows}) AS rows (found)"
+            )
+        }
+        Question::Clear => {
+            let deletes = clashes
+                .zip(0..)
+                .map(|(condition, number)| format!(", d{number} AS (DELETE FROM {table} AS t WHERE {condition})"));
+            format!(
+                "WITH own AS (SELECT FROM {table} AS t WHERE {own}) {} SELECT EXISTS (TABLE own)",
+                deletes.collect::<String>()
+            )
+        }
+    };
+    parameters.statement(sql)
 }

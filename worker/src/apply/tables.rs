@@ -9,6 +9,7 @@ use syncline_common::pg::catalog::Table;
 use syncline_common::pg::{Sql, Wire, quote};
 use syncline_common::{Fault, Position, Result, codec};
 
+use super::grouping::{Grouping, Router};
 use super::mapping::Mapping;
 use crate::target::stored::StoredTable;
 use crate::target::table::Target;
@@ -20,6 +21,7 @@ pub struct Resolved {
     pub snapshot: Option<Position>,
     /// A fault counts only when a change of this shape is to be applied.
     pub mapping: Result<Mapping>,
+    pub router: Option<Router>,
 }
 
 impl Resolved {
@@ -38,12 +40,24 @@ pub struct Tables {
     shapes: HashMap<Box<[u8]>, Arc<Resolved>>,
     /// Those that events have asked about, by their ids on the source.
     targets: HashMap<u32, Option<Arc<Target>>>,
+    grouping: Option<Arc<Grouping>>,
     serial: u32,
 }
 
 impl Tables {
     pub fn new(stored: BTreeMap<u32, StoredTable>) -> Self {
         Self { stored, ..Self::default() }
+    }
+
+    pub fn stored(&self) -> &BTreeMap<u32, StoredTable> {
+        &self.stored
+    }
+
+    pub fn route_by(&mut self, grouping: Option<&Arc<Grouping>>) {
+        if self.grouping.as_ref() != grouping {
+            self.grouping = grouping.cloned();
+            self.doubt(None);
+        }
     }
 
     pub fn get(&self, shape: &[u8]) -> Option<&Arc<Resolved>> {
@@ -74,14 +88,21 @@ impl Tables {
         if !ids.is_empty() {
             let forms = new.iter().flat_map(|(_, shape)| &shape.columns).map(|column| column.form);
             let types = forms.filter_map(|form| if let Form::Binary(id) = form { Some(id) } else { None }).collect();
-            wire.run("SET search_path = pg_catalog, pg_temp").await?;
-            self.targets.extend(ids.into_iter().zip(Target::load(wire, &names, types).await?));
-            wire.run("RESET search_path").await?;
+            let targets = with_catalog(wire, async |wire| Target::load(wire, &names, types).await).await?;
+            self.targets.extend(ids.into_iter().zip(targets));
         }
         for (bytes, shape) in new {
             self.serial += 1;
             let (table, snapshot) = (shape.table, self.stored.get(&shape.table).and_then(|table| table.snapshot));
-            self.shapes.insert(bytes.into(), Arc::new(Resolved { table, snapshot, mapping: self.map(shape) }));
+            self.shapes.insert(
+                bytes.into(),
+                Arc::new(Resolved {
+                    table,
+                    snapshot,
+                    router: self.grouping.as_ref().map(|grouping| grouping.router(&shape)),
+                    mapping: self.map(shape),
+                }),
+            );
         }
         Ok(())
     }
@@ -145,6 +166,13 @@ impl Tables {
         };
         Err(Fault::SchemaChanged { table, change })
     }
+}
+
+/// Reads the catalog under the pinned `search_path`, in a session that otherwise has the database's own.
+pub async fn with_catalog<T>(wire: &mut Wire, work: impl AsyncFnOnce(&mut Wire) -> Result<T>) -> Result<T> {
+    wire.run("SET search_path = pg_catalog, pg_temp").await?;
+    let value = work(wire).await?;
+    wire.run("RESET search_path").await.map(|()| value)
 }
 
 /// How a table has changed, if that changed rows without logging them, or what they are called.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
-use syncline_common::change::{Begin, Form, Name, Row, SentColumn, Shape, Value};
+use syncline_common::change::{Begin, Change, Form, Name, Record, Row, SentColumn, Shape, Value};
 use syncline_common::codec;
 use syncline_common::frame::Builder;
 use syncline_common::pg::sandbox::Sandbox;
@@ -196,8 +196,7 @@ async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &
         (id, StoredTable { source, snapshot: Some(Position(1)), ..Default::default() })
     };
     let tables: BTreeMap<_, _> = (0..).zip(TABLES).map(table).collect();
-    let stored = Stored { position: Some(Position(1)), tables, ..Stored::default() };
-    Applier::new(server.wire().await.unwrap(), lease(), stored, queue.clone()).await.unwrap()
+    Applier::new(server.wire().await.unwrap(), lease(), tables, queue.clone(), Position(1)).await.unwrap()
 }
 
 fn lease() -> Lease {
@@ -209,7 +208,7 @@ async fn drain(applier: &mut Applier, end: Position) -> (Option<Fault>, u32) {
     let mut fallbacks = 0;
     while applier.position() < end {
         applier.distrusted.clear();
-        match applier.batch(false).await {
+        match applier.batch(&Bounds::default(), |_, _| String::new()).await {
             Ok(applied) => fallbacks += u32::from(applied.replayed),
             Err(fault) => return (Some(fault), fallbacks),
         }

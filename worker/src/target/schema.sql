@@ -8,7 +8,42 @@ CREATE TABLE syncline.target_links (
   inserts bigint NOT NULL DEFAULT 0,
   updates bigint NOT NULL DEFAULT 0,
   deletes bigint NOT NULL DEFAULT 0,
-  truncates bigint NOT NULL DEFAULT 0
+  truncates bigint NOT NULL DEFAULT 0,
+  settled bigint NOT NULL DEFAULT 0,
+  control json, -- whether import runs, and by which method
+  grouping json -- which import group takes which rows, for as long as target_groups has rows for the link
+);
+
+-- Under method table, each import group has a position and counts of its own, beyond the link's.
+CREATE TABLE syncline.target_groups (
+  link text REFERENCES syncline.target_links ON DELETE CASCADE,
+  number int,
+  epoch bigint NOT NULL,
+  position pg_lsn NOT NULL,
+  transactions bigint NOT NULL DEFAULT 0,
+  inserts bigint NOT NULL DEFAULT 0,
+  updates bigint NOT NULL DEFAULT 0,
+  deletes bigint NOT NULL DEFAULT 0,
+  truncates bigint NOT NULL DEFAULT 0,
+  settled bigint NOT NULL DEFAULT 0,
+  PRIMARY KEY (link, number)
+);
+
+-- Each change that was skipped, and each row that was overridden. Rows may be deleted from here at any time.
+CREATE TABLE syncline.conflicts (
+  id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+  link text NOT NULL REFERENCES syncline.target_links ON DELETE CASCADE,
+  settled_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  position pg_lsn NOT NULL,
+  number bigint NOT NULL,
+  operation text NOT NULL,
+  table_name text NOT NULL,
+  key text,
+  sqlstate text NOT NULL,
+  cause text NOT NULL,
+  source_row json,
+  target_rows json,
+  kept text NOT NULL
 );
 
 -- A table skips the changes that its snapshot covers. Until it has one, it is still to be copied.

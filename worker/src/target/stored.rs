@@ -9,10 +9,12 @@ use syncline_common::pg::{Sql, quote, to_json};
 use syncline_common::report::Counts;
 use syncline_common::{Position, Result};
 
+use crate::apply::grouping::Grouping;
 use crate::copy::steps::{Phase, Step};
+use crate::import::control::Control;
 
 pub const SCHEMA: &str = include_str!("schema.sql");
-pub const REMOVAL: &str = "DROP TABLE syncline.target_steps, syncline.target_tables, syncline.target_links";
+pub const REMOVAL: &str = "DROP TABLE syncline.conflicts, syncline.target_groups, syncline.target_steps, syncline.target_tables, syncline.target_links";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct StoredTable {
@@ -27,6 +29,11 @@ pub struct StoredTable {
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Stored {
     pub position: Option<Position>,
+    pub control: Option<Control>,
+    pub grouping: Option<Grouping>,
+    pub group_positions: Vec<Position>,
+    group_counts: Vec<Counts>,
+    /// The link's and its import groups' together.
     pub counts: Counts,
     /// By their ids on the source.
     pub tables: BTreeMap<u32, StoredTable>,
@@ -40,6 +47,7 @@ impl Stored {
     pub async fn load(session: &mut impl Sql, lease: &Lease) -> Result<Self> {
         let stored: Option<Self> = session.json(include_str!("stored.sql"), &[&lease.link]).await?;
         let mut stored = stored.unwrap_or_default();
+        stored.group_counts.drain(..).for_each(|counts| stored.counts += counts);
         let found =
             catalog::find(session, &stored.tables.values().map(|table| &table.source.name).collect::<Vec<_>>()).await?;
         for (table, _) in stored

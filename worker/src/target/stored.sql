@@ -1,5 +1,9 @@
 SELECT json_build_object(
   'position', position,
+  'control', control,
+  'grouping', grouping,
+  'group_positions', (SELECT coalesce(json_agg(position ORDER BY number), '[]') FROM syncline.target_groups WHERE link = $1),
+  'group_counts', (SELECT coalesce(json_agg(g), '[]') FROM syncline.target_groups g WHERE link = $1),
   'counts', to_json(l),
   'tables', (SELECT coalesce(json_object_agg(id, json_build_object('source', source, 'target', target::oid::int8,
                'snapshot', snapshot, 'loading', loading)), '{}')

@@ -32,6 +32,9 @@ pub struct Traits {
     pub reacts: bool,
     /// Itself and its partitions.
     pub family: Vec<u32>,
+    /// Those, and the tables that it is a partition of.
+    pub relatives: Vec<u32>,
+    pub splittable: bool,
     /// The tables whose foreign keys point at it.
     pub referrers: Vec<u32>,
 }

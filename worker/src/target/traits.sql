@@ -20,7 +20,12 @@ SELECT coalesce(json_object_agg(c.oid, json_build_object(
   'row_type', (SELECT json_build_array(t.oid::int8, typarray::int8) FROM pg_type t WHERE t.oid = c.reltype),
   'reacts', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (family) AND tgenabled IN ('R', 'A'))
     OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('R', 'A')),
+  -- Rows with different values of its one key never compete.
+  'splittable', (SELECT count(*) FROM pg_index WHERE indrelid = ANY (family) AND (indisunique OR indisexclusion)) = cardinality(family)
+    AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisexclusion)
+    AND NOT EXISTS (SELECT FROM pg_attribute JOIN pg_collation l ON l.oid = attcollation WHERE attrelid = c.oid AND NOT collisdeterministic),
   'family', family::int8[],
+  'relatives', family::int8[] || CASE WHEN c.relispartition THEN ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(c.oid)) END,
   'referrers', (SELECT coalesce(json_agg(conrelid::int8), '[]') FROM pg_constraint WHERE confrelid = ANY (family) AND contype = 'f')
 )), '{}')::text
 FROM pg_class c, LATERAL (

@@ -1,0 +1,358 @@
+//! One connection to the target: take the lease, obey the orders, copy what is missing, then import.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use syncline_common::control::{Assignment, ToCoordinator};
+use syncline_common::definition::import::{Import, Method};
+use syncline_common::pg::{Sql, quote, to_json};
+use syncline_common::queue::Queue;
+use syncline_common::report::{Counts, LinkState};
+use syncline_common::{Fault, Position, Result, Side, lock, unix_seconds};
+use tokio_util::sync::CancellationToken;
+
+use super::Rest;
+use super::control::{Control, Mode, Now};
+use super::groups::{self, Crew, Formed};
+use crate::apply::grouping::{Grouping, Share};
+use crate::apply::{Applier, Bounds, Policy};
+use crate::target::stored::Stored;
+use crate::{Shared, copy};
+
+/// Barriers tend to come in crowds, so after one that is no event, import stays in one session for this long.
+const BARRIER_COOLING: Duration = Duration::from_secs(1);
+const RESET_COUNTERS: &str = ", (transactions, inserts, updates, deletes, truncates, settled) = (0, 0, 0, 0, 0, 0)";
+
+/// Has the cluster record that both databases know the link, and lets reception start.
+pub async fn establish(shared: &Shared, position: Position) -> Result<()> {
+    let assignment = shared.context.assignment();
+    if !assignment.established {
+        shared.context.member.leader.call::<()>(&ToCoordinator::Established { link: assignment.id.clone() }).await?;
+    }
+    shared.progress.send_modify(|progress| progress.applied = Some(position));
+    Ok(())
+}
+
+fn storing(link: &str, control: &Control, more: &str) -> String {
+    let (control, link) = (quote::literal(&to_json(control)), quote::literal(link));
+    format!("UPDATE syncline.target_links SET control = {control}{more} WHERE link = {link};")
+}
+
+/// Applies the orders that have been heard, and what follows from the position.
+fn obey(shared: &Shared, control: &mut Control, position: Position) {
+    let (assignment, heard) = (shared.context.assignment(), shared.progress.borrow().heard.clone());
+    let import = &assignment.definition.import;
+    for (number, order, received) in
+        assignment.orders.iter().filter_map(|(number, order)| Some((*number, order, *heard.get(number)?)))
+    {
+        control.review(position, import, unix_seconds());
+        control.obey(number, order, import, Now { unix_seconds: unix_seconds(), received: received.max(position) });
+    }
+    control.review(position, import, unix_seconds());
+}
+
+pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
+    let (context, lease, assignment) = (&shared.context, shared.context.lease(), shared.context.assignment());
+    let mut wire = context.server()?.wire().await?;
+    let mut stored = Stored::default();
+    if lease.take(&mut wire).await? {
+        wire.run(&groups::gather(&lease.link)).await?;
+        stored = Stored::load(&mut wire, &lease).await?;
+    }
+    if stored.position.is_none() && assignment.established {
+        return Err(Fault::OtherDatabase(Side::Target));
+    }
+    context.recovered("import");
+    let first = || {
+        Control::new(&assignment.definition.import, Now { unix_seconds: unix_seconds(), received: Position::default() })
+    };
+    let mut control = stored.control.clone().unwrap_or_else(first);
+    control.method = lock(&shared.restart_method).unwrap_or(control.method);
+    obey(&shared, &mut control, stored.position.unwrap_or_default());
+    if stored.needs_copy() && !control.stopped() {
+        shared.with_agent(copy::run(&shared, stored)).await?;
+        stored = Stored::load(&mut wire, &lease).await?;
+    }
+    let Some(position) = stored.position else {
+        shared.progress.send_modify(|progress| progress.obeyed = control.obeyed);
+        return Ok(Rest::Stopped);
+    };
+    establish(&shared, position).await?;
+    shared.progress.send_modify(|progress| (progress.counts, progress.notes) = (stored.counts, stored.notes.clone()));
+    if control.stopped() {
+        wire.run(&storing(&lease.link, &control, "")).await?;
+        shared
+            .progress
+            .send_modify(|progress| (progress.obeyed, progress.method) = (control.obeyed, Some(control.method)));
+        return Ok(Rest::Stopped);
+    }
+    // A start is what lets reception run again.
+    shared
+        .progress
+        .send_if_modified(|progress| (progress.state == LinkState::Stopped).then(|| progress.retry()).is_some());
+    let _ = queue.watch().wait_for(|extent| extent.covers(position)).await;
+    let applier = Applier::new(wire, lease, stored.tables.clone(), queue.clone(), position).await?;
+    let formed = stored
+        .grouping
+        .take()
+        .map(|grouping| Formed { grouping: grouping.into(), positions: stored.group_positions.clone() });
+    let agreed = Some(stored.tables.values().filter_map(|table| table.snapshot).max().unwrap_or_default());
+    let (wanted, crew, serial_until) = Default::default();
+    Session {
+        shared: &shared,
+        queue: &queue,
+        assignment,
+        stored,
+        control,
+        applier,
+        agreed,
+        formed,
+        wanted,
+        crew,
+        serial_until,
+        began: Instant::now(),
+    }
+    .run()
+    .await
+}
+
+struct Session<'a> {
+    shared: &'a Shared,
+    queue: &'a Arc<Queue>,
+    assignment: Arc<Assignment>,
+    stored: Stored,
+    control: Control,
+    applier: Applier,
+    /// Tables that were copied at different snapshots agree only once import has passed this.
+    agreed: Option<Position>,
+    formed: Option<Formed>,
+    /// The grouping that suits the tables as they are now.
+    wanted: Option<Arc<Grouping>>,
+    crew: Crew,
+    /// Set while a barrier is ahead, and for a while after it.
+    serial_until: Option<(Position, Instant)>,
+    began: Instant,
+}
+
+impl Session<'_> {
+    fn import(&self) -> &Import {
+        &self.assignment.definition.import
+    }
+
+    async fn run(mut self) -> Result<Rest> {
+        self.formed.iter().for_each(|formed| formed.show(self.shared, self.applier.position()));
+        loop {
+            self.attend().await?;
+            if self.control.stopped() {
+                return Ok(Rest::Stopped);
+            }
+            let (shared, queue, position) = (self.shared, self.queue, self.applier.position());
+            let idle = match self.control.mode {
+                Mode::Paused { listens_after } if self.control.copied => tokio::select! {
+                    method = super::restart_event(shared, queue, listens_after.max(position)) => {
+                        self.control.resume(method?);
+                        false
+                    }
+                    () = super::until_time(self.control.resumes_at) => false,
+                    idle = interruption(shared, self.control.obeyed, self.began, || true) => idle,
+                },
+                _ => match self.runs_groups().await? {
+                    true => self.groups().await?,
+                    false => self.serial().await?,
+                },
+            };
+            if idle {
+                self.write("").await?;
+                let paused = self.control.mode != Mode::Importing;
+                let after = queue.extent().through().filter(|_| paused).unwrap_or(self.applier.position());
+                return Ok(Rest::Idle(after, self.control.resumes_at));
+            }
+        }
+    }
+
+    /// Obeys new orders, ends the first copy if import has come far enough, and says how things stand.
+    async fn attend(&mut self) -> Result<()> {
+        if self.agreed.take_if(|agreed| self.applier.position() >= *agreed).is_some() {
+            if !self.stored.steps.is_empty() {
+                copy::finish(self.shared).await?;
+            }
+            self.control.copied = true;
+        }
+        obey(self.shared, &mut self.control, self.applier.position());
+        if self.stored.control.as_ref() != Some(&self.control) || self.control.stopped() {
+            self.write(&storing(&self.assignment.id, &self.control, "")).await?;
+            self.stored.control = Some(self.control.clone());
+        }
+        *lock(&self.shared.restart_method) = None;
+        let state = match self.control.mode {
+            _ if self.control.stopped() => LinkState::Stopped,
+            Mode::Paused { .. } if self.control.copied => LinkState::Paused,
+            _ if self.agreed.is_some() => LinkState::Copying,
+            _ => LinkState::Importing,
+        };
+        let (method, obeyed) = (self.control.method, self.control.obeyed);
+        self.shared.progress.send_if_modified(|progress| {
+            let now = (state, Some(method), obeyed, true);
+            let changed = now != (progress.state, progress.method, progress.obeyed, progress.attending);
+            if (state, Some(method)) != (progress.state, progress.method) {
+                tracing::info!(position = %self.applier.position(), ?method, "{}", format!("{state:?}").to_lowercase());
+            }
+            (progress.state, progress.method, progress.obeyed, progress.attending) = now;
+            progress.copy.take_if(|_| state != LinkState::Copying);
+            changed
+        });
+        Ok(())
+    }
+
+    /// Commits statements durably, and so all that came before.
+    async fn write(&mut self, statements: &str) -> Result<()> {
+        let durable = self.applier.write(statements).await?;
+        self.queue.release(durable);
+        self.shared.progress.send_modify(|progress| progress.durable = durable);
+        Ok(())
+    }
+
+    fn bounds(&self, method: Method) -> Bounds {
+        let import = self.import();
+        let for_copy = self.agreed.filter(|_| !self.control.copied);
+        Bounds {
+            until: for_copy.into_iter().chain(self.control.limit()).min(),
+            transactions: if method == Method::Table {
+                import.max_transactions_by_table
+            } else {
+                import.max_transactions
+            },
+            changes: import.max_changes,
+            time: import.max_commit_wait,
+            delay: import.delay.filter(|_| self.control.copied),
+            policy: Policy::new(import, &self.control.settlements),
+        }
+    }
+
+    /// Whether the next step is the groups'. They need every table copied, no barrier ahead, and no other grouping.
+    async fn runs_groups(&mut self) -> Result<bool> {
+        let position = self.applier.position();
+        self.serial_until.take_if(|(barrier, cooled)| position > *barrier && Instant::now() >= *cooled);
+        if self.control.method != Method::Table {
+            self.crew = Crew::default();
+        }
+        if self.control.method != Method::Table || self.agreed.is_some() || self.serial_until.is_some() {
+            return Ok(false);
+        }
+        if self.wanted.is_none() {
+            let (stored, import) = (&self.stored, &self.assignment.definition.import);
+            self.wanted =
+                Some(self.applier.with_catalog(async |wire| groups::choose(wire, stored, import).await).await?);
+        }
+        Ok(self.formed.as_ref().is_none_or(|formed| Some(&formed.grouping) == self.wanted.as_ref()))
+    }
+
+    /// Lets the groups run until something needs them all. Returns whether that is idleness.
+    async fn groups(&mut self) -> Result<bool> {
+        let (shared, queue, position) = (self.shared, self.queue, self.applier.position());
+        let (grouping, bounds) = (self.wanted.clone().expect("a grouping was chosen"), self.bounds(Method::Table));
+        self.write(&groups::form(&self.assignment.id, &grouping)).await?;
+        let formed =
+            self.formed.get_or_insert_with(|| Formed { positions: vec![position; grouping.names.len()], grouping });
+        formed.positions.iter_mut().for_each(|own| *own = position.max(*own));
+        formed.show(shared, position);
+        let (halt, mut idle) = (CancellationToken::new(), false);
+        let caught_up = || shared.progress.borrow().applied >= queue.extent().through();
+        let watch = async {
+            let restarted = async {
+                let _ = shared.progress.subscribe().wait_for(|progress| progress.state == LinkState::Failed).await;
+                super::restart_after_failure(shared, queue).await
+            };
+            tokio::select! {
+                outcome = restarted => return outcome.err().unwrap_or(Fault::Restart("a restart event has arrived".into())),
+                found = interruption(shared, self.control.obeyed, self.began, caught_up) => idle = found,
+            }
+            halt.cancel();
+            std::future::pending().await
+        };
+        let at_barrier = tokio::select! {
+            outcome = self.crew.run((shared, queue), &self.stored, formed, &bounds, &halt) => outcome?,
+            fault = watch => return Err(fault),
+        };
+        let hindmost = formed.positions.iter().copied().min().unwrap_or(position);
+        self.serial_until = at_barrier.then(|| (hindmost, Instant::now() + BARRIER_COOLING));
+        self.applier.go_on_from(hindmost, Share::All)?;
+        self.write(&groups::gather(&self.assignment.id)).await?;
+        Ok(idle)
+    }
+
+    /// Applies one batch in this session alone. Returns whether it was idle for too long instead.
+    async fn serial(&mut self) -> Result<bool> {
+        let (shared, position, mut bounds) = (self.shared, self.applier.position(), self.bounds(self.control.method));
+        match &self.formed {
+            Some(formed) if position < formed.furthest() => {
+                bounds.until = bounds.until.into_iter().chain([formed.furthest()]).min();
+                self.applier.share(Share::Rest(formed.grouping.clone(), formed.positions.clone()));
+            }
+            Some(_) => {
+                self.write(&groups::dissolve(&self.assignment.id)).await?;
+                self.applier.share(Share::All);
+                self.formed = None;
+                shared.progress.send_modify(|progress| progress.groups.clear());
+                return Ok(false);
+            }
+            None => {}
+        }
+        tokio::select! {
+            biased;
+            idle = interruption(shared, self.control.obeyed, self.began, || self.queue.extent().through() <= Some(position)) => return Ok(idle),
+            ready = self.applier.ready() => ready?,
+        }
+        let (control, link, import) = (&mut self.control, &self.assignment.id, &self.assignment.definition.import);
+        let (mut met, mut reset) = (false, false);
+        // What events do commits with the transaction that raised them.
+        let act = |codes: &[_], end: Position| {
+            for code in codes {
+                (met, reset) = (true, control.meet(*code, end, import) || reset);
+            }
+            if met { storing(link, control, if reset { RESET_COUNTERS } else { "" }) } else { String::new() }
+        };
+        let done = shared.batch(&mut self.applier, &bounds, act).await?;
+        done.durable.into_iter().for_each(|durable| self.queue.release(durable));
+        shared.progress.send_modify(|progress| {
+            (progress.applied, progress.durable) =
+                (Some(self.applier.position()), done.durable.unwrap_or(progress.durable));
+            progress.counts = if reset { Counts::default() } else { progress.counts };
+            progress.state = if done.needs_copy { LinkState::Copying } else { progress.state };
+        });
+        if met {
+            self.serial_until = None;
+        }
+        match done.amended {
+            true if done.needs_copy || self.wanted.is_some() || self.control.method == Method::Table => {
+                Err(Fault::Restart("the tables have changed".into()))
+            }
+            true => {
+                self.stored.tables = self.applier.stored_tables().clone();
+                Ok(false)
+            }
+            false => Ok(false),
+        }
+    }
+}
+
+/// Waits for an order, or until the connection has had nothing to do for long enough, which it returns. May be cancelled.
+async fn interruption(shared: &Shared, obeyed: u64, began: Instant, has_nothing_to_do: impl Fn() -> bool) -> bool {
+    let idle = async {
+        let Some(limit) = shared.context.assignment().definition.import.disconnect_after else {
+            return std::future::pending().await;
+        };
+        loop {
+            let left = limit.saturating_sub(shared.progress.borrow().last_work.unwrap_or(began).max(began).elapsed());
+            if left.is_zero() && has_nothing_to_do() {
+                return;
+            }
+            tokio::time::sleep(left.max(Duration::from_millis(100))).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = shared.until_order_after(obeyed) => false,
+        () = idle => true,
+    }
+}
