@@ -54,6 +54,7 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
         loop {
             let ack: Ack = incoming.receive().await?;
             queue.release(ack.durable);
+            queue.set_sought(ack.seeking);
             shared.ack.send_replace((ack, other_disk));
         }
     };

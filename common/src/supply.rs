@@ -122,6 +122,8 @@ pub struct Ack {
     pub applied: Position,
     /// On the target.
     pub durable: Durable,
+    /// Whether import is looking ahead for a restart event.
+    pub seeking: bool,
 }
 
 pub fn pack(piece: &[u8]) -> Bytes {

@@ -90,6 +90,7 @@ impl Coordinator {
             never = steer::run(&self) => match never {},
             fault = self.member.attend(self.address.clone()) => fault,
             never = self.keep_files() => match never {},
+            never = self.greet() => match never {},
             fault = self.keep_revocations() => fault,
         }
     }
@@ -111,12 +112,26 @@ impl Coordinator {
         write.await.map_err(not_leader)?.map_err(not_leader)?.data
     }
 
+    /// The others may need this coordinator for the very quorum that would store its new address.
+    async fn greet(&self) -> std::convert::Infallible {
+        loop {
+            if self.cluster().contact(Some(self.member.identity.id)).is_none_or(|known| known.address != self.address) {
+                futures_util::future::join_all(
+                    self.member.leader.coordinators().iter().map(|address| self.network.greet(address)),
+                )
+                .await;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     /// Keeps the folder fit for control commands, and for finding the others after a restart.
     async fn keep_files(&self) -> std::convert::Infallible {
         let mut changes = self.cluster.clone();
         loop {
             let mut coordinators = changes.borrow_and_update().coordinators();
-            if coordinators.is_empty() {
+            // A state that does not know this coordinator yet is older than the addresses that it joined with.
+            if self.cluster().by_id(self.member.identity.id).is_none() {
                 coordinators = self.member.leader.coordinators();
             }
             coordinators.retain(|address| *address != self.address);

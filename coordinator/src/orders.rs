@@ -103,8 +103,11 @@ impl Coordinator {
     /// Where a plain stop ends. Import that is not running stays where it is.
     async fn drain_point(&self, name: &Label, reception: Option<Duration>) -> Result<Position> {
         let status = self.link_status(name).await?;
-        if status.worker.is_none() || matches!(status.state, LinkState::Paused | LinkState::Stopped | LinkState::Failed)
-        {
+        let may_restart =
+            self.cluster().links.get(name).is_some_and(|link| link.definition.import.has_restart_events());
+        let halted = matches!(status.state, LinkState::Stopped | LinkState::Failed)
+            || (status.state == LinkState::Paused && !may_restart);
+        if status.worker.is_none() || halted {
             return Ok(Position::default());
         }
         let mark = self.ask::<_, Position>(name, Side::Source, ToAgent::Mark);
@@ -163,8 +166,8 @@ impl Coordinator {
                 continue;
             } else if names.is_empty() && !matches!(link.state, LinkState::Stopped | LinkState::Failed) {
                 "is not stopped: stop every link first, or name those to initialize".into()
-            } else if !force && link.lag_seconds.is_some_and(|lag| lag > 0.0) {
-                "holds changes that are not imported: import them first, or discard them with --force (hdsstart -f)"
+            } else if !force && link.lag_seconds.is_none_or(|lag| lag > 0.0) {
+                "may hold changes that are not imported: import them first, or discard them with --force (hdsstart -f)"
                     .into()
             } else {
                 continue;

@@ -187,12 +187,11 @@ fn events_switch_method_exactly_and_reset_the_counters_that_hdsstate_shows() {
     let link =
         Link::on(pair(TABLE, TABLE), "set eventtbl=2 set eventtrn=3 set eventcntreset=4", "import.connections = 2");
     link.run("pause main")
-        .write("1),(300),(600),(900 e9 e2 2),(301),(601),(901 e3 3),(302),(602),(902")
+        .write("1),(70001),(140001),(210001 e9 e2 2),(70002),(140002),(210002 e3 3),(70003),(140003),(210003")
         .run("resume main")
         .is("importing by transaction with 12");
     assert_eq!(
-        link.target
-            .sql("SELECT count(DISTINCT xmin::text) FROM t GROUP BY id % 300 - (id < 300)::int ORDER BY min(id)"),
+        link.target.sql("SELECT count(DISTINCT xmin::text) FROM t GROUP BY id % 10 ORDER BY min(id)"),
         "1\n2\n1"
     );
     assert_has(&link.node.ok(&["hdsstate"]), &["transactions    3", "inserts         12", "method          trn"]);
@@ -494,4 +493,24 @@ fn the_binary_answers_to_the_hds_names_and_a_wrong_operand_has_its_file_and_line
     link.node.file("impenv", "\u{feff}# first\r\n\r\nset startmode=spd\tset eventretrm=1\r\n");
     let file = link.node.home.path().join("links.toml").display().to_string();
     assert_has(&link.node.fails(2, &["check", "-f", &file]), &["impenv, line 3", "did you mean `eventretrn`?"]);
+}
+
+#[test]
+fn a_restart_event_is_found_behind_full_queues_and_while_disconnected() {
+    let table = "CREATE TABLE t (id int PRIMARY KEY, pad text)";
+    let link =
+        Link::on(pair(table, table), "set startmode=spd set eventretrn=1 set discintvl=1", "queue.limit = \"1MiB\"");
+    link.source.sql("DO $$ BEGIN FOR i IN 1..90 LOOP INSERT INTO t SELECT i * 1000 + g, md5(i || '.' || g) FROM generate_series(1, 1000) g; COMMIT; END LOOP; END $$");
+    eventually("it had disconnected", || {
+        link.target.count("pg_stat_activity WHERE datname = current_database() AND application_name = 'syncline'") == 0
+    });
+    link.write("e1");
+    eventually("it had imported them", || link.now() == "importing by transaction with 90000");
+}
+
+#[test]
+fn a_plain_stop_goes_through_a_pause_that_a_later_event_ends() {
+    let link = Link::on(pair(TABLE, TABLE), "set eventspd=5 set eventretrn=1", "import.delay = \"1s\"");
+    link.write("1 e5 2 e1 3 e5 4").run("stop");
+    assert_eq!(link.now(), "stopped by transaction with 3");
 }

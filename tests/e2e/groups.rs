@@ -21,7 +21,7 @@ fn tables_are_split_by_hash_unless_keys_tie_their_rows_together() {
     let node = Node::defined(&source, &target, TABLE_METHOD);
     node.wait();
     let fills = ["free", "named", "keyless", "twice", "parent", "child"]
-        .map(|table| format!("INSERT INTO {table} (id) SELECT generate_series(1, 5000);"));
+        .map(|table| format!("INSERT INTO {table} (id) SELECT generate_series(1, 5000) * 1000;"));
     source.sql(&format!("BEGIN; {} COMMIT", fills.concat()));
     node.wait();
     assert_equal(&source, &target, "");
@@ -42,6 +42,7 @@ fn defined_groups_go_by_table_key_range_or_hash_and_a_wrong_one_is_refused() {
         TABLE_METHOD.to_string() + &group("ranged", "'a'", "ranges = [100, 200]") + &group("hashed", "'b'", "hash = 2");
     let mut node =
         Node::defined(&source, &target, &(split.clone() + &group("one", "'c'", "") + &group("other", "'d'", "")));
+    eventually("it had failed", || node.link_status()["state"] == "failed");
     assert_has(&node.fails(1, &["wait"]), &["foreign keys or triggers tie it", "one and other"]);
     node.redefine(&(definition("main", &source, &target) + &split + &group("tied", "'c', 'd'", "")));
     node.wait();
@@ -78,6 +79,10 @@ fn an_error_stops_only_its_group_and_each_goes_on_from_its_own_position_by_eithe
         write(6..9);
         eventually("the other group had gone on", || target.count("b") == 8);
         assert_eq!((target.count("a"), groups(&node).iter().filter(|group| !group["error"].is_null()).count()), (2, 1));
+        assert_eq!(
+            node.ok(&["queue", "show"]).lines().map(|line| line.contains("public.a")).collect::<Vec<_>>(),
+            [true; 6]
+        );
         if method == "table" {
             node.ok(&["hdsstop", "-t", "immediate"]);
             node.restart();
@@ -100,7 +105,7 @@ fn switches_barriers_and_regroupings_under_load_and_kills_lose_and_repeat_nothin
     let schema =
         "CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE log (i int); CREATE TABLE brief (i int PRIMARY KEY);";
     let (source, target) =
-        pair(&format!("{schema} INSERT INTO a SELECT g * 100, 0 FROM generate_series(1, 200) g"), schema);
+        pair(&format!("{schema} INSERT INTO a SELECT g * 10000, 0 FROM generate_series(1, 200) g"), schema);
     let lines = |connections: u64| {
         format!(
             "import = {{ connections = {connections}, on_event = {{ 1 = \"switch-transaction\", 2 = \"switch-table\" }} }}"
@@ -118,7 +123,7 @@ fn switches_barriers_and_regroupings_under_load_and_kills_lose_and_repeat_nothin
                 source.sql(&format!(
                     "SELECT setseed({round} / 100.0); DO $$ BEGIN FOR i IN {serial}..{serial} + 299 LOOP
                        UPDATE a SET n = n + 1 WHERE id IN (SELECT id FROM a ORDER BY random() LIMIT 3); INSERT INTO log VALUES (i); INSERT INTO brief VALUES (i);
-                       IF {barriers} AND i % 70 = 0 THEN UPDATE a SET id = 100000 + i * 7 WHERE id = (SELECT min(id) FROM a); END IF;
+                       IF {barriers} AND i % 70 = 0 THEN UPDATE a SET id = 10000000 + i * 7000 WHERE id = (SELECT min(id) FROM a); END IF;
                        IF {barriers} AND i % 130 = 0 THEN TRUNCATE brief; END IF;
                        IF {barriers} AND i % 110 = 0 THEN PERFORM syncline.event(1 + i / 110 % 2); END IF;
                        COMMIT; END LOOP; END $$"
@@ -135,4 +140,22 @@ fn switches_barriers_and_regroupings_under_load_and_kills_lose_and_repeat_nothin
     node.wait();
     assert_equal(&source, &target, "");
     assert_eq!(node.link_status()["counts"]["transactions"], 24 * 300);
+}
+
+#[test]
+fn a_table_that_gains_a_second_unique_index_is_no_longer_split() {
+    let (server, table) = (Postgres::start(""), "CREATE TABLE t (id int PRIMARY KEY, v text);");
+    let (source, target) = (server.database(&format!("{table} INSERT INTO t VALUES (1, 'x')")), server.database(table));
+    let node = Node::defined(&source, &target, &format!("{TABLE_METHOD}import.on_conflict = 'target-wins'"));
+    node.wait();
+    source.sql("INSERT INTO t SELECT g * 70000, g FROM generate_series(1, 9) g");
+    node.wait();
+    [&source, &target].iter().for_each(|side| drop(side.sql("CREATE UNIQUE INDEX ON t (v)")));
+    let lock = target.session("BEGIN; SELECT FROM t WHERE id = 1 FOR UPDATE");
+    let hand_on = |id: u32| format!("DELETE FROM t WHERE v = 'x'; INSERT INTO t VALUES ({id} * 70000, 'x');");
+    source.sql(&(11..17).map(hand_on).collect::<String>());
+    eventually("it had regrouped", || node.log().contains("can no longer be split"));
+    drop(lock);
+    node.wait();
+    assert_equal(&source, &target, "");
 }

@@ -11,6 +11,7 @@ use syncline_common::supply::Waiting;
 use syncline_common::{Fault, Result};
 
 use crate::Shared;
+use crate::apply::grouping::Share;
 use crate::apply::render;
 
 /// An answer ends once its rows take this much.
@@ -38,6 +39,10 @@ pub async fn waiting(shared: &Shared, queue: &Arc<Queue>, limit: usize) -> Resul
     let Some((start, _)) = queue.extent().span else { return Ok(Vec::new()) };
     let after = shared.progress.borrow().applied.unwrap_or(start);
     let (mut reader, mut wire) = (queue.read_after(after.max(start))?, shared.context.server()?.wire().await.ok());
+    // Some import groups may be ahead of the link's position.
+    let positions = shared.progress.borrow().groups.iter().map(|group| group.position).collect();
+    let share =
+        shared.progress.borrow().grouping.clone().map_or(Share::All, |grouping| Share::Rest(grouping, positions));
     let (mut all, mut bytes, mut begin) = (Vec::new(), 0, None);
     while let Some(frame) = reader.try_next()? {
         let body = frame.open()?;
@@ -59,6 +64,13 @@ pub async fn waiting(shared: &Shared, queue: &Arc<Queue>, limit: usize) -> Resul
             match record {
                 Record::Change { shape: place, change } => {
                     let (shape, mut entry) = (shape(place)?, entry(change.word()));
+                    let router = share.grouping().map(|grouping| grouping.router(shape));
+                    if !share
+                        .takes(Share::group_of(router.as_ref(), change, &mut Vec::new())?, begin.commit)
+                        .unwrap_or(true)
+                    {
+                        continue;
+                    }
                     if let Change::Update { old: Some(old), .. } | Change::Delete { old } = change {
                         entry.old = Some(render::row(wire.as_mut(), shape, old, true).await?);
                     }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::de::DeserializeOwned;
 use syncline_common::control::ToNode;
-use syncline_common::definition::import::{Code, Method};
+use syncline_common::definition::import::Code;
 use syncline_common::host::{Context, Service};
 use syncline_common::queue::Queue;
 use syncline_common::report::{Import, LinkState};
@@ -22,6 +22,7 @@ use syncline_common::{Fault, Position, Result, Side};
 use tokio::sync::watch;
 
 use self::apply::{Applied, Applier, Bounds};
+use self::import::lookahead::Restart;
 use self::progress::Progress;
 pub use self::target::check::{Findings, check};
 
@@ -33,8 +34,8 @@ struct Shared {
     context: Arc<Context>,
     queue: OnceLock<Arc<Queue>>,
     progress: watch::Sender<Progress>,
-    /// The method of a restart event that ended a failure, until a session has stored it.
-    restart_method: Mutex<Option<Method>>,
+    /// A restart event that was seen between sessions, until one has stored its effect.
+    restart: Mutex<Option<Restart>>,
 }
 
 impl Shared {
@@ -127,8 +128,8 @@ impl Service for Worker {
     type Report = Import;
 
     fn new(context: Arc<Context>) -> Self {
-        let (queue, progress, restart_method) = Default::default();
-        Self(Arc::new(Shared { context, queue, progress, restart_method }))
+        let (queue, progress, restart) = Default::default();
+        Self(Arc::new(Shared { context, queue, progress, restart }))
     }
 
     async fn work(&self) -> Fault {

@@ -1,6 +1,7 @@
 //! How far a worker has come, for its own parts and for `status`.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use syncline_common::definition::import::Method;
@@ -8,6 +9,8 @@ use syncline_common::position::Durable;
 use syncline_common::queue::Extent;
 use syncline_common::report::{CopyProgress, Counts, Import, ImportGroupStatus, LinkState};
 use syncline_common::{Fault, Position};
+
+use crate::apply::grouping::Grouping;
 
 /// Rates are averages over about this long.
 const RATE_WINDOW: Duration = Duration::from_secs(3);
@@ -27,6 +30,7 @@ pub struct Progress {
     /// What has stopped import, or some of its groups.
     pub failures: Vec<Fault>,
     pub groups: Vec<ImportGroupStatus>,
+    pub grouping: Option<Arc<Grouping>>,
     /// The orders that have come, each with the end of the queue at the time.
     pub heard: BTreeMap<u64, Position>,
     pub obeyed: u64,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use syncline_common::frame::Frame;
-use syncline_common::queue::Queue;
+use syncline_common::queue::{Extent, Queue};
 use syncline_common::supply::{Ack, ToAgent};
 use syncline_common::transport::{Incoming, Outgoing, Stream};
 use syncline_common::{Fault, Result, blocking, folder};
@@ -74,7 +74,8 @@ async fn acknowledge(shared: &Shared, outgoing: &mut Outgoing, queue: &Queue) ->
             let progress = progress.borrow_and_update();
             (progress.applied.unwrap_or_default(), progress.durable)
         };
-        let ack = Ack { synced: extent.borrow_and_update().synced, applied, durable };
+        let Extent { synced, sought: seeking, .. } = *extent.borrow_and_update();
+        let ack = Ack { synced, applied, durable, seeking };
         if sent.replace(ack) != Some(ack) {
             outgoing.send(&ack).await?;
         }

@@ -15,6 +15,8 @@ const WORTH_BYTES: u64 = 4 * MIB;
 /// Ranges start small, so that import starts early, and grow from there.
 const FIRST_BYTES: u64 = 4 * MIB;
 const USUAL_BYTES: u64 = 40 * MIB;
+/// About as many bytes of messages as fit a lane's `work_mem`.
+const IN_MEMORY_BYTES: u64 = 32 * MIB;
 /// Past this, an old open transaction pins the restart point, and the stream is the cheaper way.
 const MAX_REREAD_BYTES: u64 = 512 * MIB;
 /// Ranges with next to nothing in them are inside one huge transaction, or in other databases' log.
@@ -71,7 +73,12 @@ impl Planner {
     }
 
     pub fn observe(&mut self, found: Yield) {
-        self.size_bytes = self.size_bytes.min(USUAL_BYTES).max(found.reread_bytes);
+        // A result that outgrows the server's memory goes to its disk, which costs more than a second reread.
+        let fitting_bytes =
+            (found.log_bytes as f64 * IN_MEMORY_BYTES as f64 / found.message_bytes.max(1) as f64) as u64;
+        self.size_bytes =
+            self.size_bytes.min(USUAL_BYTES).max(found.reread_bytes).min(fitting_bytes.max(found.reread_bytes / 3));
+        self.size_bytes = self.size_bytes.max(FIRST_BYTES);
         let barren = found.message_bytes < found.log_bytes / 200;
         self.barren_bytes = if barren { self.barren_bytes + found.log_bytes } else { 0 };
         if found.reread_bytes > MAX_REREAD_BYTES {
@@ -99,7 +106,7 @@ mod tests {
     #[test]
     fn a_range_is_as_long_as_its_reread_until_streaming_is_better() {
         let mut planner = Planner::new(Position(0));
-        planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 100 * MIB });
+        planner.observe(Yield { log_bytes: 4 * MIB, message_bytes: MIB, reread_bytes: 100 * MIB });
         assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(100 * MIB)));
         planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 600 * MIB });
         assert_eq!(planner.range(Position(1 << 40)), None);

@@ -156,7 +156,7 @@ mod tests {
     /// All in MiB. The slot is at 1.
     fn confirmable(target: u64, worker: u64, own: u64, flushed: u64, apart: bool) -> (u64, bool) {
         let [target, worker, own] = [target, worker, own].map(|mib| Durable::after_sync(Position(mib * MIB)));
-        let worker = Ack { synced: worker, applied: target.position(), durable: target };
+        let worker = Ack { synced: worker, applied: target.position(), durable: target, seeking: false };
         let (flushed, confirmed) = (Position(flushed * MIB), Position(MIB));
         let copies =
             Copies { worker, apart, own, extracted: own.position(), confirmed, flushed, max_source_wal: 1024 * MIB };

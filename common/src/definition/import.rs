@@ -160,6 +160,20 @@ pub struct Import {
 }
 
 impl Import {
+    /// The method that a code restarts import by, if it is a restart event. None inside means the present one.
+    pub fn restarts(&self, code: Code) -> Option<Option<Method>> {
+        match self.on_event.get(&code)? {
+            Action::Resume => Some(None),
+            Action::ResumeTransaction => Some(Some(Method::Transaction)),
+            Action::ResumeTable => Some(Some(Method::Table)),
+            _ => None,
+        }
+    }
+
+    pub fn has_restart_events(&self) -> bool {
+        self.on_event.keys().any(|code| self.restarts(*code).is_some())
+    }
+
     /// What is wrong across keys.
     pub(super) fn check(&self) -> Result<(), String> {
         const LONGEST: Duration = Duration::from_secs(366 * 86400);

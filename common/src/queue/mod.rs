@@ -51,6 +51,8 @@ pub struct Extent {
     pub bytes: u64,
     /// Whether the writer must wait before it starts another transaction.
     pub full: bool,
+    /// Whether import is looking for a later frame, so that the limit gives way.
+    pub sought: bool,
     end: Cursor,
 }
 
@@ -78,6 +80,7 @@ struct State {
     rewrites: u64,
     /// The last write failed, so `retain` gives way.
     short_of_room: bool,
+    sought: bool,
 }
 
 impl State {
@@ -132,7 +135,7 @@ impl Queue {
         let mut state = lock(&self.state);
         let numbers = segment::list(&self.folder)?;
         let follows = Cursor { segment: numbers.last().copied().unwrap_or(0).max(state.end().segment), offset: 0 };
-        *state = State { rewrites: state.rewrites + 1, ..State::default() };
+        *state = State { rewrites: state.rewrites + 1, sought: state.sought, ..State::default() };
         self.publish(&state);
         segment::write_mark(&self.folder, Cursor::default())?;
         if !numbers.is_empty() {
@@ -239,6 +242,13 @@ impl Queue {
         self.publish(&state);
     }
 
+    /// Lets the limit give way, for as long as import cannot go on without some later frame.
+    pub fn set_sought(&self, sought: bool) {
+        let mut state = lock(&self.state);
+        state.sought = sought;
+        self.publish(&state);
+    }
+
     fn publish(&self, state: &State) {
         let start = state.segments.iter().find(|segment| !segment.continues).map(|segment| segment.after);
         let whole = state.tail.as_ref().map(|(_, whole)| *whole);
@@ -248,7 +258,8 @@ impl Queue {
             span: start.zip(whole.map(|whole| whole.position)),
             synced: state.synced,
             bytes: state.bytes,
-            full: waiting && state.bytes >= self.limits.limit.as_u64(),
+            sought: state.sought,
+            full: waiting && !state.sought && state.bytes >= self.limits.limit.as_u64(),
             end: state.end(),
         };
         self.extent.send_if_modified(|old| std::mem::replace(old, extent) != extent);

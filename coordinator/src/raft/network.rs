@@ -28,6 +28,8 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 enum Message {
+    /// Says nothing but where its sender listens.
+    Hello,
     Append(AppendEntriesRequest<Types>),
     PreVote(VoteRequest<Types>),
     Vote(VoteRequest<Types>),
@@ -42,6 +44,7 @@ pub async fn answer(raft: &Raft, network: &Network, sender: MemberId, message: &
     let (address, message): (String, Message) = codec::decode(message)?;
     lock(&network.heard).insert(sender, address);
     match message {
+        Message::Hello => to.send(&()).await,
         Message::Append(request) => {
             to.send(&raft.append_entries(request).await.map_err(stopped)?.map_err(StreamAppendError::from)).await
         }
@@ -63,6 +66,23 @@ pub struct Network {
     /// Each message says where its sender listens, since a new address cannot be stored until there is a leader.
     pub address: String,
     pub heard: Arc<Mutex<BTreeMap<MemberId, String>>>,
+}
+
+impl Network {
+    /// Tells whichever coordinator is at `address` where this one listens.
+    pub async fn greet(&self, address: &str) {
+        let request = ToCoordinator::Raft(codec::encode(&(&self.address, Message::Hello)));
+        let call = async {
+            self.endpoint
+                .open_at(address, |peer| peer.role == Role::Coordinator, &request)
+                .await?
+                .incoming
+                .receive::<()>()
+                .await
+        };
+        // It is told again soon.
+        let _ = tokio::time::timeout(LEAST_PATIENCE, call).await;
+    }
 }
 
 pub struct Peer {
@@ -99,7 +119,7 @@ impl Peer {
             Err(elapsed) => Err(Unreachable::new(&elapsed)),
         }
         // It may since have moved again, and said so to the leader.
-        .inspect_err(|_| drop(lock(&self.network.heard).remove(&self.id)))
+        .inspect_err(|_| lock(&self.network.heard).retain(|_, heard| *heard != address))
     }
 }
 

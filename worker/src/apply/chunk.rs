@@ -7,6 +7,7 @@ use std::time::Duration;
 use syncline_common::change::Record;
 use syncline_common::frame::{Body, Frame};
 use syncline_common::queue::{Queue, Reader};
+use syncline_common::report::Counts;
 use syncline_common::{Position, Result};
 
 /// A chunk's changes take about this much memory, and the statements made of them as much again.
@@ -17,6 +18,7 @@ const EARLY_BYTES: usize = 2 << 20;
 const FRAME_BYTES: usize = 128;
 
 const FIRST_BYTES: usize = 1 << 20;
+const INSERT_BYTES: usize = 4 << 20;
 
 fn cost(frame: &Frame) -> usize {
     frame.header.body_bytes as usize + FRAME_BYTES
@@ -89,14 +91,17 @@ impl Feed {
     }
 
     /// Lets chunks grow, as long as a batch stays well within `cap`.
-    pub fn adapt(&mut self, took: Duration, cap: Option<Duration>) {
+    pub fn adapt(&mut self, took: Duration, cap: Option<Duration>, counts: Counts) {
+        // Updates and deletes gain from folding many at once. Inserts do not, and small chunks stay in the cache.
+        let most_bytes =
+            if counts.inserts > 8 * (counts.updates + counts.deletes) { INSERT_BYTES } else { CHUNK_BYTES };
         self.appetite_bytes = match cap {
             Some(cap) if took > cap / 2 => self.appetite_bytes / 2,
             Some(cap) if took > cap / 4 => self.appetite_bytes,
             Some(_) => self.appetite_bytes * 2,
             None => self.appetite_bytes * 4,
         }
-        .clamp(1, self.most_bytes);
+        .clamp(1, most_bytes.min(self.most_bytes));
     }
 
     /// Waits until there is a frame. May be cancelled.

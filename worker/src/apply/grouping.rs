@@ -20,12 +20,14 @@ use crate::target::table::Target;
 const INTEGERS: [u32; 3] = [20, 21, 23];
 const TEXTS: [u32; 2] = [25, 1043];
 const UUID: u32 = 2950;
-/// Neighbouring integers stay together, so that groups do not compete for the same pages.
-const RUN_BITS: u32 = 8;
+/// Integers that differ only in this many low bits stay together, so that groups do not compete for the same pages.
+/// Left to itself, a run outlasts a batch: rising keys then go in at the index's end, which is the cheapest place.
+const DEFINED_RUN_BITS: u32 = 8;
+const AUTOMATIC_RUN_BITS: u32 = 16;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Split {
-    Hash(usize),
+    Hash { parts: usize, run_bits: u32, seed: u32 },
     Ranges(Vec<i64>),
 }
 
@@ -109,9 +111,10 @@ impl Grouping {
             let alone = family.len() == 1 && !target.traits.reacts && target.traits.referrers.is_empty();
             let columns = splitting_columns(source, target).filter(|_| alone);
             let named = |columns: Vec<(String, bool)>| columns.into_iter().map(|(name, _)| name).collect();
+            let hash = |parts: usize, run_bits: u32| Split::Hash { parts, run_bits, seed: source.id };
             let route = match (&defined[..], columns) {
                 ([], Some(columns)) => {
-                    Route { first: first_automatic, split: Some((named(columns), Split::Hash(automatic))) }
+                    Route { first: first_automatic, split: Some((named(columns), hash(automatic, AUTOMATIC_RUN_BITS))) }
                 }
                 ([], None) => {
                     whole += 1;
@@ -120,7 +123,7 @@ impl Grouping {
                 ([only], _) if import.groups[*only].parts() == 1 => Route { first: firsts[*only], split: None },
                 ([only], Some(mut columns)) => {
                     let group = &import.groups[*only];
-                    let split = group.ranges.clone().map_or(Split::Hash(group.parts()), Split::Ranges);
+                    let split = group.ranges.clone().map_or(hash(group.parts(), DEFINED_RUN_BITS), Split::Ranges);
                     if group.ranges.is_some() {
                         columns = columns.into_iter().filter(|(_, is_integer)| *is_integer).take(1).collect();
                     }
@@ -195,7 +198,7 @@ impl Router {
         };
         let mut part = |row: Row<'a>| -> Result<Option<usize>, Malformed> {
             row.split(*width, values)?;
-            let mut hash = 0u64;
+            let mut hash = if let Split::Hash { seed, .. } = split { u64::from(*seed) } else { 0 };
             for (at, type_id, form) in columns {
                 let Some(bytes) = values[*at].bytes() else { return Ok(None) };
                 let word = match (INTEGERS.contains(type_id).then(|| integer(bytes, *form)), split) {
@@ -203,7 +206,7 @@ impl Router {
                     (Some(Some(number)), Split::Ranges(bounds)) => {
                         return Ok(Some(bounds.partition_point(|bound| *bound <= number)));
                     }
-                    (Some(Some(number)), _) => (number >> RUN_BITS) as u64,
+                    (Some(Some(number)), Split::Hash { run_bits, .. }) => (number >> run_bits) as u64,
                     (None, _) if *type_id == UUID && *form == Form::Text => {
                         let last = bytes
                             .get(bytes.len().saturating_sub(8)..)
@@ -215,9 +218,9 @@ impl Router {
                     }
                     (None, _) => crc32fast::hash(bytes).into(),
                 };
-                hash = (hash ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(32);
+                hash = hash.wrapping_add(word).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(32);
             }
-            Ok(if let Split::Hash(parts) = split {
+            Ok(if let Split::Hash { parts, .. } = split {
                 Some(((hash as u32 as u64 * *parts as u64) >> 32) as usize)
             } else {
                 None
@@ -282,6 +285,10 @@ impl Share {
 mod tests {
     use super::*;
 
+    fn hash(parts: usize) -> Split {
+        Split::Hash { parts, run_bits: DEFINED_RUN_BITS, seed: 0 }
+    }
+
     fn group(type_id: u32, form: Form, split: Split, old: Option<&[u8]>, key: &[u8]) -> Option<usize> {
         let row = |key: &[u8]| {
             let mut row = Vec::new();
@@ -296,14 +303,14 @@ mod tests {
     #[test]
     fn a_row_has_one_group_in_text_and_in_binary_and_groups_share_evenly() {
         let mut shares = [0; 4];
-        for key in (-50_000..50_000).step_by(250).map(|key: i32| key) {
-            let binary = group(23, Form::Binary(23), Split::Hash(4), None, &key.to_be_bytes());
-            assert_eq!(binary, group(23, Form::Text, Split::Hash(4), None, key.to_string().as_bytes()));
+        for key in (-50_000i32..50_000).step_by(250) {
+            let binary = group(23, Form::Binary(23), hash(4), None, &key.to_be_bytes());
+            assert_eq!(binary, group(23, Form::Text, hash(4), None, key.to_string().as_bytes()));
             shares[binary.unwrap() - 10] += 1;
             let (bytes, text) = ((key as u32 as u128).to_be_bytes(), format!("00000000-0000-0000-0000-0000{key:08x}"));
             assert_eq!(
-                group(UUID, Form::Binary(UUID), Split::Hash(7), None, &bytes),
-                group(UUID, Form::Text, Split::Hash(7), None, text.as_bytes())
+                group(UUID, Form::Binary(UUID), hash(7), None, &bytes),
+                group(UUID, Form::Text, hash(7), None, text.as_bytes())
             );
         }
         assert!(shares.iter().all(|share| (85..115).contains(share)), "{shares:?}");

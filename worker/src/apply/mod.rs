@@ -222,7 +222,7 @@ impl Applier {
             let (mut batch, began) =
                 (Batch::new(self.position, until, oldest.map(|since| since.as_micros() as i64)), Instant::now());
             let Some(setback) = self.attempt(&mut batch, &replay, bounds, judging).await? else {
-                self.feed.adapt(began.elapsed(), bounds.time);
+                self.feed.adapt(began.elapsed(), bounds.time, batch.counts);
                 self.held_until = batch
                     .held
                     .zip(bounds.delay)
@@ -241,7 +241,8 @@ impl Applier {
                 }
                 Setback::Obstacle(Obstacle::Barrier(commit)) => (until, barrier) = (Some(commit), Some(commit)),
                 Setback::Obstacle(Obstacle::Stuck(stuck)) if !judging => {
-                    self.tables.doubt(stuck.table);
+                    // A conflict in an import group may only mean that a table should no longer be split.
+                    self.tables.doubt(stuck.table.filter(|_| self.group().is_none()));
                     (replay, judging) = (Replay::All, true);
                 }
                 Setback::Obstacle(Obstacle::Stuck(stuck))

@@ -182,6 +182,12 @@ impl Plan<'_> {
                         }
                         *table = Some(resolved.table);
                         let mapping = resolved.mapping.as_ref().map_err(|fault| Halt::Fault(fault.clone()))?;
+                        if resolved.outgrew_its_groups && matches!(self.share, Share::Group(..)) {
+                            return Err(Halt::Fault(Fault::Restart(format!(
+                                "table {} can no longer be split",
+                                mapping.shape.name
+                            ))));
+                        }
                         let in_order = match self.replay {
                             Replay::Tables(tables) => small || (!tables.is_empty() && tables.contains(&resolved.table)),
                             Replay::All => true,

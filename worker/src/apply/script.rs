@@ -12,7 +12,8 @@ const EXECUTE: &[u8] = b"E\0\0\0\x09\0\0\0\0\0";
 const SYNC: &[u8] = b"S\0\0\0\x04";
 /// Each prepared statement holds some kilobytes on the server.
 const MAX_PREPARED: usize = 4096;
-const KEPT_BYTES: usize = 1 << 20;
+/// Enough for a batch of inserts, so that a backlog of them does not grow the buffer anew each time.
+const KEPT_BYTES: usize = 8 << 20;
 
 /// Appends a message of PostgreSQL's protocol.
 #[inline]
@@ -204,7 +205,7 @@ impl Script {
         self.out.clear();
         self.out.shrink_to(KEPT_BYTES);
         self.entries.clear();
-        self.entries.shrink_to(KEPT_BYTES / size_of::<Entry>());
+        self.entries.shrink_to(1024);
     }
 
     /// Rolls back, and forgets every statement: after an error the server skips those that were still to be prepared.

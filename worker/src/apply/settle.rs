@@ -165,6 +165,7 @@ async fn impose(wire: &mut Wire, mapping: &Mapping, change: Change<'_>) -> Resul
     Writer::default().change(&mut script, mapping, replacement, Origin::Link)?;
     match script.run(wire).await.err().map(|failure| failure.cause) {
         None => Ok(None),
+        Some(Cause::Fault(fault)) if fault.passes() => Err(fault),
         Some(Cause::Fault(Fault::Database { message, .. })) => Ok(Some(message)),
         Some(Cause::Fault(fault)) => Err(fault),
         Some(Cause::WrongCount(_)) => Ok(Some("the row could not be written".into())),

@@ -22,6 +22,8 @@ pub struct Resolved {
     /// A fault counts only when a change of this shape is to be applied.
     pub mapping: Result<Mapping>,
     pub router: Option<Router>,
+    /// Whether it is split, though it has since gained a unique index or a trigger.
+    pub outgrew_its_groups: bool,
 }
 
 impl Resolved {
@@ -94,15 +96,12 @@ impl Tables {
         for (bytes, shape) in new {
             self.serial += 1;
             let (table, snapshot) = (shape.table, self.stored.get(&shape.table).and_then(|table| table.snapshot));
-            self.shapes.insert(
-                bytes.into(),
-                Arc::new(Resolved {
-                    table,
-                    snapshot,
-                    router: self.grouping.as_ref().map(|grouping| grouping.router(&shape)),
-                    mapping: self.map(shape),
-                }),
-            );
+            let (router, mapping) = (self.grouping.as_ref().map(|grouping| grouping.router(&shape)), self.map(shape));
+            let whole =
+                mapping.as_ref().is_ok_and(|mapping| !mapping.target.traits.splittable || mapping.target.traits.reacts);
+            let outgrew_its_groups = whole && matches!(router, Some(Router::Split { .. }));
+            self.shapes
+                .insert(bytes.into(), Arc::new(Resolved { table, snapshot, mapping, router, outgrew_its_groups }));
         }
         Ok(())
     }

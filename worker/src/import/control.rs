@@ -58,16 +58,6 @@ pub struct Now {
     pub received: Position,
 }
 
-/// The method that an event restarts import by, if it is a restart event. None inside means the present one.
-pub fn restarts(import: &Import, code: Code) -> Option<Option<Method>> {
-    match import.on_event.get(&code)? {
-        Action::Resume => Some(None),
-        Action::ResumeTransaction => Some(Some(Method::Transaction)),
-        Action::ResumeTable => Some(Some(Method::Table)),
-        _ => None,
-    }
-}
-
 impl Control {
     pub fn new(import: &Import, now: Now) -> Self {
         let (method, (pauses_at_event, resumes_at, obeyed, copied, settlements)) = (import.method, Default::default());
@@ -116,6 +106,11 @@ impl Control {
         (self.pauses_at_event, self.resumes_at) = (false, None);
     }
 
+    /// A stop never overrides a pause. So with no restart event before its limit, it ends where import stands.
+    pub fn end_paused(&mut self) {
+        self.session = Session::Ended { plainly: true };
+    }
+
     pub fn obey(&mut self, number: u64, order: &Order, import: &Import, now: Now) {
         if number <= self.obeyed {
             return;
@@ -152,8 +147,8 @@ impl Control {
         match action {
             _ if self.pauses_at_event => self.pause(end),
             // Only a later event of the same transaction, or one within the first copy, is met while paused.
-            _ if self.mode != Mode::Importing && restarts(import, code).is_some() => {
-                self.resume(restarts(import, code).flatten())
+            _ if self.mode != Mode::Importing && import.restarts(code).is_some() => {
+                self.resume(import.restarts(code).flatten())
             }
             Some(Action::Pause) => self.pause(end),
             Some(Action::SwitchTransaction) => self.method = Method::Transaction,
@@ -172,8 +167,7 @@ impl Control {
         if !self.stopped() && self.resumes_at.is_some_and(|due| due <= unix_seconds) {
             self.resume(None);
         }
-        // A stop never overrides a pause.
-        if self.limit().is_some_and(|limit| position >= limit || (self.copied && self.mode != Mode::Importing)) {
+        if self.limit().is_some_and(|limit| position >= limit) {
             self.session = Session::Ended { plainly: true };
         }
         self.settlements.retain(|(change, _)| change.commit >= position);
@@ -291,8 +285,12 @@ mod tests {
 
     #[test]
     fn a_stop_does_not_import_past_a_pause() {
-        Play::new(Start::Paused).order(Order::Stop(Stop::Drained(Position(99)))).is("stopped by transaction");
-        Play::new(Start::Now).order(Order::Stop(Stop::Drained(Position(99)))).event(5).is("stopped by transaction");
+        let mut play = Play::new(Start::Now)
+            .order(Order::Stop(Stop::Drained(Position(99))))
+            .event(5)
+            .is("paused after 20 by transaction");
+        play.control.end_paused();
+        play.is("stopped by transaction").order(Order::Start).is("importing by transaction");
     }
 
     #[test]

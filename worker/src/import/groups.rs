@@ -39,9 +39,10 @@ impl Formed {
             position: link.max(*position),
             error: None,
         };
-        shared.progress.send_modify(|progress| {
-            progress.groups = self.grouping.names.iter().zip(&self.positions).map(status).collect()
-        });
+        let groups = self.grouping.names.iter().zip(&self.positions).map(status).collect();
+        shared
+            .progress
+            .send_modify(|progress| (progress.groups, progress.grouping) = (groups, Some(self.grouping.clone())));
     }
 }
 

@@ -4,14 +4,13 @@
 pub mod control;
 mod groups;
 mod locks;
+pub mod lookahead;
 mod session;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use syncline_common::change::{Event, Record};
 use syncline_common::control::{Assignment, Order, Stop};
-use syncline_common::definition::import::Method;
 use syncline_common::fault::Recovery;
 use syncline_common::queue::Queue;
 use syncline_common::report::LinkState;
@@ -27,8 +26,10 @@ const IDLE_PROGRESS_BYTES: u64 = 16 << 20;
 /// Why a session has ended by itself.
 enum Rest {
     Stopped,
-    /// There was nothing to do after this position, and nothing will be before this time.
-    Idle(Position, Option<u64>),
+    /// There was nothing to do after this position.
+    Idle(Position),
+    /// It was paused for long enough to disconnect. A restart event beyond this position ends that, or this time.
+    Paused(Position, Option<u64>),
 }
 
 /// Imports until the link is refused. May be cancelled.
@@ -75,14 +76,15 @@ async fn sessions(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Fault {
                         .send_modify(|progress| (progress.state, progress.copy) = (LinkState::Stopped, None));
                     std::future::pending().await
                 }
-                Ok(Rest::Idle(position, due)) => tokio::select! {
-                    outcome = more_after(queue, position) => outcome,
+                Ok(Rest::Idle(position)) => more_after(queue, position).await,
+                Ok(Rest::Paused(listens_after, due)) => tokio::select! {
+                    outcome = await_restart(shared, queue, Some(listens_after)) => outcome,
                     () = until_time(due) => Ok(()),
                 },
                 Err(fault) if fault.recovery() == Recovery::Refuse => Err(fault),
                 Err(fault) => {
                     fail(shared, fault);
-                    restart_after_failure(shared, queue).await
+                    await_restart(shared, queue, None).await
                 }
             }
         };
@@ -130,45 +132,14 @@ fn fail(shared: &Shared, fault: Fault) {
     });
 }
 
-/// Waits for a restart event that arrives from now on, and leaves its method for the next session. May be cancelled.
-async fn restart_after_failure(shared: &Shared, queue: &Arc<Queue>) -> Result<()> {
+/// Waits for a restart event beyond `after`, or else from now on, and leaves it for the next session. May be cancelled.
+async fn await_restart(shared: &Shared, queue: &Arc<Queue>, after: Option<Position>) -> Result<()> {
     let received =
         queue.watch().wait_for(|extent| extent.span.is_some()).await.ok().and_then(|extent| extent.through());
-    *lock(&shared.restart_method) = restart_event(shared, queue, received.unwrap_or_default()).await?;
+    let import = &shared.context.assignment().definition.import;
+    *lock(&shared.restart) = lookahead::restart(import, queue, after.or(received).unwrap_or_default(), None).await?;
     shared.progress.send_modify(|progress| progress.retry());
     Ok(())
-}
-
-/// Looks ahead in the queue for a restart event beyond `after`, and returns its method. May be cancelled.
-async fn restart_event(shared: &Shared, queue: &Arc<Queue>, after: Position) -> Result<Option<Method>> {
-    let import = &shared.context.assignment().definition.import;
-    if !import.on_event.keys().any(|code| control::restarts(import, *code).is_some()) {
-        return std::future::pending().await;
-    }
-    let mut reader = queue.read_after(after.max(queue.extent().span.map_or(after, |(start, _)| start)))?;
-    loop {
-        let frame = reader.next().await?;
-        tokio::task::consume_budget().await;
-        if !frame.header.events {
-            continue;
-        }
-        let (body, mut counts) = (frame.open()?, false);
-        let mut records = body.contents()?.1;
-        while let Some(record) = records.read()? {
-            match record {
-                Record::Begin(begin) => counts = begin.commit >= after,
-                Record::Event(event) => {
-                    if let (Event::Code(code), true) = (*event, counts)
-                        && let Some(method) = control::restarts(import, code)
-                    {
-                        tracing::info!(code = code.0, "a restart event has arrived");
-                        return Ok(method);
-                    }
-                }
-                _ => {}
-            }
-        }
-    }
 }
 
 /// Waits until there is something after `position` that is worth connecting for. May be cancelled.

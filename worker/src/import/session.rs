@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::Rest;
 use super::control::{Control, Mode, Now};
 use super::groups::{self, Crew, Formed};
+use super::lookahead::{self, Restart};
 use crate::apply::grouping::{Grouping, Share};
 use crate::apply::{Applier, Bounds, Policy};
 use crate::target::stored::Stored;
@@ -67,7 +68,9 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         Control::new(&assignment.definition.import, Now { unix_seconds: unix_seconds(), received: Position::default() })
     };
     let mut control = stored.control.clone().unwrap_or_else(first);
-    control.method = lock(&shared.restart_method).unwrap_or(control.method);
+    if let Some(Restart(method)) = *lock(&shared.restart) {
+        control.resume(method);
+    }
     obey(&shared, &mut control, stored.position.unwrap_or_default());
     if stored.needs_copy() && !control.stopped() {
         shared.with_agent(copy::run(&shared, stored)).await?;
@@ -149,12 +152,15 @@ impl Session<'_> {
             let (shared, queue, position) = (self.shared, self.queue, self.applier.position());
             let idle = match self.control.mode {
                 Mode::Paused { listens_after } if self.control.copied => tokio::select! {
-                    method = super::restart_event(shared, queue, listens_after.max(position)) => {
-                        self.control.resume(method?);
+                    found = lookahead::restart(self.import(), queue, listens_after.max(position), self.control.limit()) => {
+                        match found? {
+                            Some(Restart(method)) => self.control.resume(method),
+                            None => self.control.end_paused(),
+                        }
                         false
                     }
                     () = super::until_time(self.control.resumes_at) => false,
-                    idle = interruption(shared, self.control.obeyed, self.began, || true) => idle,
+                    idle = interruption(shared, self.control.obeyed, self.began, || self.control.limit().is_none()) => idle,
                 },
                 _ => match self.runs_groups().await? {
                     true => self.groups().await?,
@@ -163,9 +169,12 @@ impl Session<'_> {
             };
             if idle {
                 self.write("").await?;
-                let paused = self.control.mode != Mode::Importing;
-                let after = queue.extent().through().filter(|_| paused).unwrap_or(self.applier.position());
-                return Ok(Rest::Idle(after, self.control.resumes_at));
+                return Ok(match self.control.mode {
+                    Mode::Paused { listens_after } => {
+                        Rest::Paused(listens_after.max(position), self.control.resumes_at)
+                    }
+                    Mode::Importing => Rest::Idle(self.applier.position()),
+                });
             }
         }
     }
@@ -183,7 +192,7 @@ impl Session<'_> {
             self.write(&storing(&self.assignment.id, &self.control, "")).await?;
             self.stored.control = Some(self.control.clone());
         }
-        *lock(&self.shared.restart_method) = None;
+        *lock(&self.shared.restart) = None;
         let state = match self.control.mode {
             _ if self.control.stopped() => LinkState::Stopped,
             Mode::Paused { .. } if self.control.copied => LinkState::Paused,
@@ -261,7 +270,7 @@ impl Session<'_> {
         let watch = async {
             let restarted = async {
                 let _ = shared.progress.subscribe().wait_for(|progress| progress.state == LinkState::Failed).await;
-                super::restart_after_failure(shared, queue).await
+                super::await_restart(shared, queue, None).await
             };
             tokio::select! {
                 outcome = restarted => return outcome.err().unwrap_or(Fault::Restart("a restart event has arrived".into())),
@@ -293,7 +302,7 @@ impl Session<'_> {
                 self.write(&groups::dissolve(&self.assignment.id)).await?;
                 self.applier.share(Share::All);
                 self.formed = None;
-                shared.progress.send_modify(|progress| progress.groups.clear());
+                shared.progress.send_modify(|progress| (progress.groups, progress.grouping) = Default::default());
                 return Ok(false);
             }
             None => {}
@@ -339,7 +348,9 @@ impl Session<'_> {
 /// Waits for an order, or until the connection has had nothing to do for long enough, which it returns. May be cancelled.
 async fn interruption(shared: &Shared, obeyed: u64, began: Instant, has_nothing_to_do: impl Fn() -> bool) -> bool {
     let idle = async {
-        let Some(limit) = shared.context.assignment().definition.import.disconnect_after else {
+        let Some(limit) =
+            shared.context.assignment().definition.import.disconnect_after.filter(|limit| !limit.is_zero())
+        else {
             return std::future::pending().await;
         };
         loop {

@@ -1,0 +1,64 @@
+//! What 50 links cost on one agent and one worker: `cargo bench --bench links`.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../tests/e2e/lab/mod.rs"]
+mod lab;
+
+use std::time::{Duration, Instant};
+
+use lab::{Cluster, Node, Postgres, assert_equal, definition};
+
+const LINKS: usize = 50;
+const IDLE: Duration = Duration::from_secs(20);
+/// Linux counts processor time in these, per second.
+const TICKS: f64 = 100.0;
+
+fn processor_seconds(node: &Node) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", node.pid())).unwrap();
+    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS
+}
+
+fn resident_mib(node: &Node) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid())).unwrap();
+    status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+}
+
+fn main() {
+    let settings = "max_replication_slots = 200\nmax_wal_senders = 200\nmax_connections = 600";
+    let (here, there, table) =
+        (Postgres::start(settings), Postgres::start(settings), "CREATE TABLE t (id serial PRIMARY KEY, v text);");
+    let fill = "INSERT INTO t (v) SELECT md5(g::text) FROM generate_series(1, 1000) g";
+    let pairs: Vec<_> =
+        (0..LINKS).map(|_| (here.database(&format!("{table} {fill}")), there.database(table))).collect();
+    let (cluster, began) = (Cluster::on_loopback(&["c1", "a1", "w1"]), Instant::now());
+    cluster.apply(
+        &pairs
+            .iter()
+            .zip(0..)
+            .map(|((source, target), at)| definition(&format!("l{at}"), source, target))
+            .collect::<String>(),
+    );
+    cluster.admin.wait();
+    println!("{LINKS} links were copied in {:.1?}", began.elapsed());
+    pairs.iter().for_each(|(source, _)| drop(source.sql(fill)));
+    cluster.admin.wait();
+    pairs.iter().for_each(|(source, target)| assert_equal(source, target, ""));
+
+    std::thread::sleep(IDLE / 4);
+    let before: Vec<f64> = cluster.nodes.values().map(processor_seconds).collect();
+    std::thread::sleep(IDLE);
+    for ((name, node), before) in cluster.nodes.iter().zip(before) {
+        let share = 100.0 * (processor_seconds(node) - before) / IDLE.as_secs_f64();
+        println!("{}: {} MiB resident, {share:.1}% of a core when idle", Cluster::role(name), resident_mib(node));
+    }
+    let sessions =
+        [&here, &there].map(|server| server.admin().count("pg_stat_activity WHERE application_name = 'syncline'"));
+    println!("connections: {} to the sources, {} to the targets", sessions[0], sessions[1]);
+    let mut times = [(); 21].map(|()| {
+        let began = Instant::now();
+        assert_eq!(cluster.admin.status()["links"].as_array().unwrap().len(), LINKS);
+        began.elapsed()
+    });
+    times.sort();
+    println!("status: {:.0?} at the median, {:.0?} at most", times[10], times[20]);
+}
