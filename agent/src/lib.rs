@@ -203,7 +203,12 @@ impl Service for Agent {
             retained_bytes: reading.as_ref().and_then(Reading::retained_bytes),
             queue_bytes: queue.map_or(0, |queue| queue.extent().bytes),
             lag_seconds: reading.zip(queue).and_then(|(reading, queue)| shared.lag_seconds(&reading, queue)),
-            notes: lock(&shared.notes).values().flatten().cloned().collect(),
+            notes: lock(&shared.notes)
+                .values()
+                .flatten()
+                .cloned()
+                .chain(queue.and_then(|queue| queue.extent().note("extraction")))
+                .collect(),
         }
     }
 

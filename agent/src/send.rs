@@ -18,7 +18,7 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
         // A worker may be ahead of a new agent, but never of the source.
         let reading = Reading::take(&mut shared.watcher().await.client(), &shared.context.assignment()).await?;
         if after > reading.flushed {
-            return Err(Fault::Rewound { end: reading.flushed, read: after });
+            return Err(Fault::Rewound { read: after });
         }
     }
     let import = &shared.context.assignment().definition.import;

@@ -165,6 +165,18 @@ pub enum Record<'a> {
     Commit { end: Position },
 }
 
+impl Record<'_> {
+    /// Whether it is something that a user did, and not the link's own traffic.
+    #[inline]
+    pub fn is_users(&self) -> bool {
+        match self {
+            Record::Change { .. } | Record::Truncate { .. } => true,
+            Record::Event(event) => matches!(**event, Event::Code(_)),
+            Record::Begin(_) | Record::Commit { .. } => false,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceValue {
     pub name: Name,

@@ -103,8 +103,8 @@ pub enum Fault {
     SlotLost { slot: String, cause: String },
     #[error("publication {0} is missing on the source, so changes are not being logged for the link")]
     PublicationLost(String),
-    #[error("the source's log ends at {end}, but the link has read it up to {read}: it was restored or replaced")]
-    Rewound { end: Position, read: Position },
+    #[error("the source no longer has the log that the link has read up to {read}: it was restored or replaced")]
+    Rewound { read: Position },
     #[error(
         "changes after {needed} are needed, but the source and the agent only hold those after {oldest} ({SOURCE_INITIALIZED})"
     )]

@@ -106,6 +106,8 @@ pub struct Import {
     pub state: LinkState,
     pub applied: Option<Position>,
     pub received: Option<Position>,
+    /// Whether all that lies between those two is the link's own traffic.
+    pub drained: bool,
     pub queue_bytes: u64,
     pub counts: Counts,
     pub changes_per_second: f64,

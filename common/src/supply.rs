@@ -98,8 +98,6 @@ pub struct Snapshot {
 pub struct Size {
     pub blocks: u32,
     pub bytes: u64,
-    /// The planner's estimate, or 0.
-    pub rows: u64,
 }
 
 /// Some of a table's rows at a snapshot.

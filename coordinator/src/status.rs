@@ -135,11 +135,12 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
     let (gear, extraction_queue_bytes) = extraction.as_ref().map(|one| (one.gear, one.queue_bytes)).unzip();
     let (import_queue_bytes, extraction, import) =
         (import.as_ref().map(|one| one.queue_bytes), extraction.unwrap_or_default(), import.unwrap_or_default());
+    let read_position = if import.drained { import.received } else { import.applied };
     let between = |later: Option<Position>, earlier: Option<Position>| Some(later?.bytes_since(earlier?));
     let waiting = [
         (between(extraction.source_position, extraction.extracted_position), Stage::Decode),
         (between(extraction.extracted_position, import.received), Stage::Send),
-        (between(import.received, import.applied), Stage::Import),
+        (between(import.received, read_position), Stage::Import),
     ];
     let slowest =
         waiting.into_iter().filter(|(bytes, _)| *bytes >= Some(CAUGHT_UP_BYTES / 16)).max_by_key(|(bytes, _)| *bytes);
@@ -158,9 +159,9 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
         source_position: extraction.source_position,
         extracted_position: extraction.extracted_position,
         write_position: import.received,
-        read_position: import.applied,
+        read_position,
         lag_seconds: extraction.lag_seconds,
-        lag_bytes: between(extraction.source_position, import.applied),
+        lag_bytes: between(extraction.source_position, read_position),
         slowest_stage: slowest.map(|(_, stage)| stage),
         retained_bytes: extraction.retained_bytes,
         extraction_queue_bytes,

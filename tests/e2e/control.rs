@@ -209,11 +209,7 @@ fn events_switch_method_exactly_and_reset_the_counters_that_hdsstate_shows() {
             position.as_str().unwrap(),
         ],
     );
-    link.run("start");
-    eventually("the positions were equal", || {
-        let status = link.node.link_status();
-        status["read_position"] == status["write_position"]
-    });
+    assert_eq!(link.node.link_status()["write_position"], position);
 }
 
 #[test]

@@ -143,3 +143,53 @@ fn queues_that_lose_their_unsynced_ends_are_no_gap() {
     node.wait();
     assert_equal(&source, &target, "");
 }
+
+#[test]
+fn a_source_put_back_to_an_earlier_state_stops_the_link_though_its_log_has_grown_again() {
+    let (here, there) = (Postgres::start(""), Postgres::start(""));
+    let (source, target) = (here.database(TABLE), there.database(""));
+    let mut node = Node::link(&source, &target);
+    let while_down = |script: &str| {
+        here.sandbox.control(&["stop"]).unwrap();
+        assert!(
+            std::process::Command::new("sh")
+                .args(["-ec", script])
+                .current_dir(here.sandbox.home())
+                .status()
+                .unwrap()
+                .success()
+        );
+        here.sandbox.control(&["start"]).unwrap();
+    };
+    while_down("cp -a data earlier");
+    source.sql("INSERT INTO t VALUES (2)");
+    node.wait();
+    node.halt();
+    while_down("rm -r data; mv earlier data");
+    source.sql("INSERT INTO t VALUES (3); INSERT INTO t SELECT generate_series(10, 20000)");
+    node.start();
+    assert_has(&node.fails(1, &["wait"]), &["it was restored or replaced", "--init"]);
+    assert_eq!(target.count("t"), 2);
+}
+
+#[test]
+fn a_backlog_larger_than_the_disk_gets_through() {
+    let table = "CREATE TABLE t (id int PRIMARY KEY, v text)";
+    let ((source, target), mut node) = (pair(table, table), Node::new());
+    let queues = node.data().join("worker");
+    std::fs::create_dir_all(&queues).unwrap();
+    // Only the process itself sees this small disk.
+    let mount = format!("mount -t tmpfs -o size=14m tmpfs '{}' && exec \"$0\" \"$@\"", queues.display());
+    node.wrapper = ["unshare", if nix::unistd::geteuid().is_root() { "-m" } else { "-Urm" }, "sh", "-c", &mount]
+        .map(String::from)
+        .into();
+    node.redefine(&definition("main", &source, &target));
+    node.wait();
+    source.sql(
+        "DO $$ BEGIN FOR i IN 1..250 LOOP
+           INSERT INTO t SELECT i * 100 + g, (SELECT string_agg(md5(i || '.' || g || '.' || h), '') FROM generate_series(1, 30) h)
+           FROM generate_series(1, 100) g; COMMIT; END LOOP; END $$",
+    );
+    node.wait();
+    assert_equal(&source, &target, "");
+}

@@ -162,7 +162,11 @@ impl Service for Worker {
     }
 
     fn report(&self) -> Import {
-        self.0.progress.borrow().report(self.0.queue.get().map(|queue| queue.extent()).unwrap_or_default())
+        let (queue, applied) = (self.0.queue.get(), self.0.progress.borrow().applied);
+        let extent = queue.map(|queue| queue.extent()).unwrap_or_default();
+        let drained =
+            queue.zip(applied).is_some_and(|(queue, at)| extent.covers(at) && queue.first_commit_after(at).is_none());
+        self.0.progress.borrow().report(extent, drained)
     }
 
     async fn undo(context: &Context) -> Result<()> {

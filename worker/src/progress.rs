@@ -81,19 +81,27 @@ impl Progress {
         }
     }
 
-    pub fn report(&self, queue: Extent) -> Import {
+    pub fn report(&self, queue: Extent, drained: bool) -> Import {
         let recent = self.recent.iter().filter(|(began, _)| began.elapsed() < RATE_WINDOW);
         let deadlock = self.deadlock.iter().filter(|(at, _)| at.elapsed() < DEADLOCK_SHOWN).map(|(_, note)| note);
         Import {
             state: self.state,
             applied: self.applied,
             received: queue.through(),
+            drained,
             queue_bytes: queue.bytes,
             counts: self.counts,
             changes_per_second: recent.map(|(_, count)| count).sum::<u64>() as f64 / RATE_WINDOW.as_secs_f64(),
             replays: self.replays,
             copy: self.copy.clone(),
-            notes: self.lock_waits.iter().chain(deadlock).chain(&self.notes).cloned().collect(),
+            notes: self
+                .lock_waits
+                .iter()
+                .chain(deadlock)
+                .chain(&self.notes)
+                .cloned()
+                .chain(queue.note("import"))
+                .collect(),
             method: self.method,
             failure: self.failures.first().map(Fault::without_rows),
             groups: self.groups.clone(),

@@ -4,6 +4,7 @@ mod decode;
 mod gears;
 mod ranges;
 mod stream;
+mod witness;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -66,6 +67,7 @@ async fn turn(shared: &Arc<Shared>, queue: &Arc<Queue>, setbacks: &mut u32) -> R
         return Err(Fault::Restart("the slot has moved past the queue".into()).into());
     }
     let extraction = Extraction { shared: shared.clone(), queue: queue.clone(), dialect: dialect(shared).await? };
+    witness::verify(&extraction, &mut wire, confirmed).await?;
     context.recovered("extraction");
 
     let restart = reading.slot.as_ref().and_then(|slot| slot.restart).unwrap_or(confirmed);

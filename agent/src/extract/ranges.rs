@@ -137,7 +137,7 @@ async fn work(
 ) -> Result<(), Stumble> {
     let mut wire = shared.context.server()?.wire().await?;
     shared.context.lease().join(&mut wire).await?;
-    let (name, binary) = (&dialect.publication, dialect.binary);
+    let name = &dialect.publication;
     let copy = format!(
         "SET work_mem = '64MB';
          SELECT slot_name::text FROM pg_copy_logical_replication_slot('{name}', ('{name}_' || pg_backend_pid())::name, true)"
@@ -148,27 +148,35 @@ async fn work(
         if reached != Some(range.start) {
             slot::advance(&mut wire, &slot, range.start).await?;
         }
-        let began = Instant::now();
-        let options = format!("'proto_version', '1', 'publication_names', '{name}', 'binary', '{binary}'");
-        let changes = format!("pg_logical_slot_get_binary_changes('{slot}', '{}', NULL, {options})", range.end);
-        wire.start(&format!("COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")).await?;
-        let message_bytes = read(&mut wire, Decoder::new(dialect.clone(), range.start), range.end, results).await?;
-        let read = began.elapsed();
+        wire.start(&query(&dialect, "get", &slot, range.end)).await?;
+        let pass_on = async |frame| {
+            results.send(Output::Frame(frame)).await.map_err(|_| Fault::Restart("the lane has ended".into()))
+        };
+        let message_bytes = read(&mut wire, Decoder::new(dialect.clone(), range.start), range.end, pass_on).await?;
         let reread_bytes = range.end.bytes_since(slot::advance(&mut wire, &slot, range.end).await?);
         let found = Yield { log_bytes: range.end.bytes_since(range.start), message_bytes, reread_bytes };
-        tracing::debug!(?range, ?found, ?read, all = ?began.elapsed(), "read a range");
+        tracing::debug!(?range, ?found, "read a range");
         let _ = results.send(Output::Done(found)).await;
         reached = Some(range.end);
     }
     Ok(())
 }
 
-/// Decodes one range's COPY, and returns its size.
-async fn read(
+/// The COPY that reads a slot's changes up to `end`, by `get` or by `peek`.
+pub fn query(dialect: &Dialect, verb: &str, slot: &str, end: Position) -> String {
+    let options =
+        format!("'proto_version', '1', 'publication_names', '{}', 'binary', '{}'", dialect.publication, dialect.binary);
+    format!(
+        "COPY (SELECT data FROM pg_logical_slot_{verb}_binary_changes('{slot}', '{end}', NULL, {options})) TO STDOUT (FORMAT binary)"
+    )
+}
+
+/// Decodes that COPY, and returns its size.
+pub async fn read(
     wire: &mut Wire,
     mut decoder: Decoder,
     end: Position,
-    results: &mpsc::Sender<Output>,
+    mut each: impl AsyncFnMut(Frame) -> Result<()>,
 ) -> Result<u64, Stumble> {
     let (mut bytes, mut first, mut ended) = (0, true, false);
     while !ended {
@@ -194,7 +202,7 @@ async fn read(
             }
         }
         for frame in decoder.builder.take() {
-            let _ = results.send(Output::Frame(frame)).await;
+            each(frame).await?;
         }
     }
     Ok(bytes)

@@ -72,7 +72,7 @@ impl Reading {
         let confirmed = confirmed.ok_or_else(|| lost("no longer exists on the source".into()))?;
         match read {
             _ if !self.published => Err(Fault::PublicationLost(name(assignment))),
-            Some(read) if read > self.flushed => Err(Fault::Rewound { end: self.flushed, read }),
+            Some(read) if read > self.flushed => Err(Fault::Rewound { read }),
             _ => Ok(confirmed),
         }
     }

@@ -55,14 +55,13 @@ async fn set_up(shared: &Shared) -> Result<(Client, Wire, (String, Position))> {
     context.lease().join(&mut holder).await?;
     setup::enrol(&mut client, context).await?;
     shared.watcher().await.publish(&mut client).await?;
-    let major = catalog::facts(&mut client).await?.major;
-    let snapshot = make_slot(shared, &mut client, &mut holder, major).await?;
+    let snapshot = make_slot(shared, &mut client, &mut holder).await?;
     shared.slot_made.notify_one();
     Ok((client, holder, snapshot))
 }
 
 /// Makes the link's slot or, if that exists, a temporary one, and returns its snapshot.
-async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire, major: u32) -> Result<(String, Position)> {
+async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire) -> Result<(String, Position)> {
     let assignment = shared.context.assignment();
     let (reading, name) = (Reading::take(client, &assignment).await?, slot::name(&assignment));
     let what = match &reading.slot {
@@ -71,7 +70,7 @@ async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire, majo
             return Err(Fault::Restart("an earlier attempt was still making the slot".into()));
         }
         None if !assignment.source_must_know() => {
-            format!("{name} LOGICAL pgoutput (SNAPSHOT 'export'{})", if major >= 17 { ", FAILOVER" } else { "" })
+            format!("{name} LOGICAL pgoutput (SNAPSHOT 'export')")
         }
         _ => {
             reading.sound(&assignment, None)?;
@@ -88,9 +87,8 @@ async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire, majo
 async fn sizes(client: &mut Client, tables: Vec<u32>) -> Result<Vec<Size>> {
     let sql = "SELECT coalesce(json_agg(json_build_object(
                  'blocks', coalesce(pg_relation_size(id), 0) / current_setting('block_size')::int,
-                 'bytes', coalesce(pg_table_size(id), 0),
-                 'rows', greatest(reltuples, 0)::int8) ORDER BY place), '[]')::text
-               FROM unnest($1::oid[]) WITH ORDINALITY AS given (id, place) LEFT JOIN pg_class c ON c.oid = id";
+                 'bytes', coalesce(pg_table_size(id), 0)) ORDER BY place), '[]')::text
+               FROM unnest($1::oid[]) WITH ORDINALITY AS given (id, place)";
     client.json(sql, &[&quote::ids(tables)]).await
 }
 

@@ -50,6 +50,8 @@ pub struct Table {
     pub forces_row_security: bool,
     /// Changes whenever the table is rewritten or truncated.
     pub file: u32,
+    /// Its table of large values. ALTER TABLE makes a new one when it rewrites; TRUNCATE and VACUUM FULL do not.
+    pub toast: Option<u32>,
     pub columns: Vec<Column>,
 }
 

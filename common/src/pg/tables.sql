@@ -10,6 +10,7 @@ SELECT coalesce(json_agg(json_build_object(
     SELECT coalesce(string_agg(id || ':' || version, ' ' ORDER BY id), '') FROM above),
   'forces_row_security', c.relrowsecurity AND c.relforcerowsecurity,
   'file', c.relfilenode::int8,
+  'toast', nullif(c.reltoastrelid, 0)::int8,
   'columns', (
     SELECT coalesce(json_agg(json_build_object(
       'name', a.attname,

@@ -27,6 +27,10 @@ use crate::position::Durable;
 use crate::{Fault, Position, Result, blocking, folder, lock};
 
 const SEGMENT_BYTES: u64 = 16 << 20;
+/// With less than this free on its disk, a queue keeps to a small limit. It must not take the room that the link's
+/// other queue needs to make progress, or that the node's other files do.
+const RESERVE_BYTES: u64 = 512 << 20;
+const CRAMPED_LIMIT_BYTES: u64 = 8 << 20;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +65,13 @@ impl Extent {
         self.span.map(|(_, through)| through)
     }
 
+    /// What `status` says of a queue with this name.
+    pub fn note(&self, name: &str) -> Option<String> {
+        self.full.then(|| {
+            format!("the {name} queue is at its limit, or its disk is nearly full, so it takes no more for now")
+        })
+    }
+
     /// Whether a reader can go on from `position`.
     pub fn covers(&self, position: Position) -> bool {
         self.span.is_some_and(|(start, through)| (start..=through).contains(&position))
@@ -78,7 +89,7 @@ struct State {
     released: Position,
     /// Counts the times that frames were taken off the end, which readers must notice.
     rewrites: u64,
-    /// The last write failed, so `retain` gives way.
+    /// The disk is nearly full, or the last write failed.
     short_of_room: bool,
     sought: bool,
 }
@@ -91,6 +102,11 @@ impl State {
     fn segment(&self, number: u64) -> Option<&Segment> {
         self.segments.get(number.checked_sub(self.segments.front()?.number)? as usize)
     }
+}
+
+fn is_nearly_full(folder: &Path) -> bool {
+    nix::sys::statvfs::statvfs(folder)
+        .is_ok_and(|disk| (disk.blocks_available() as u128 * disk.fragment_size() as u128) < RESERVE_BYTES.into())
 }
 
 pub struct Queue {
@@ -112,7 +128,8 @@ impl Queue {
         _exclusive.lock().map_err(|error| Fault::disk(folder, error))?;
         let (segments, whole) = recover::scan(folder)?;
         let synced_to = segment::read_mark(folder);
-        let state = Mutex::new(State { segments, synced_to, ..State::default() });
+        let state =
+            Mutex::new(State { segments, synced_to, short_of_room: is_nearly_full(folder), ..State::default() });
         let (upkeep, extent) = Default::default();
         let queue = Self { folder: folder.into(), limits, state, upkeep, extent, _exclusive };
         if let Some(whole) = whole {
@@ -135,7 +152,12 @@ impl Queue {
         let mut state = lock(&self.state);
         let numbers = segment::list(&self.folder)?;
         let follows = Cursor { segment: numbers.last().copied().unwrap_or(0).max(state.end().segment), offset: 0 };
-        *state = State { rewrites: state.rewrites + 1, sought: state.sought, ..State::default() };
+        *state = State {
+            rewrites: state.rewrites + 1,
+            sought: state.sought,
+            short_of_room: state.short_of_room,
+            ..State::default()
+        };
         self.publish(&state);
         segment::write_mark(&self.folder, Cursor::default())?;
         if !numbers.is_empty() {
@@ -193,13 +215,13 @@ impl Queue {
     pub fn append(&self, frame: &Frame) -> Result<()> {
         let mut state = lock(&self.state);
         let outcome = self.write(&mut state, frame);
-        state.short_of_room = matches!(outcome, Err(Fault::Disk { .. }));
+        state.short_of_room |= matches!(outcome, Err(Fault::Disk { .. }));
         self.publish(&state);
         outcome
     }
 
     fn write(&self, state: &mut State, frame: &Frame) -> Result<()> {
-        let mut end = state.end();
+        let (mut end, limit) = (state.end(), self.limit(state));
         let Some((file, whole)) = &mut state.tail else { return Err(Fault::Restart("the queue was emptied".into())) };
         if frame.header.after > whole.position {
             return Err(Fault::Gap { needed: whole.position, oldest: frame.header.after });
@@ -207,7 +229,7 @@ impl Queue {
         // A long transaction's last segment is closed early, since trimming can only stop between transactions.
         let between = whole.cursor == end;
         let ends_run = between && state.segments.back().is_some_and(|last| last.continues);
-        if ends_run || end.offset >= SEGMENT_BYTES.min(self.limits.limit.as_u64() / 8) {
+        if ends_run || end.offset >= SEGMENT_BYTES.min(limit / 8) {
             let (segment, next) = Segment::create(&self.folder, end, whole.position, !between)?;
             (*file, end) = (next, Cursor { segment: segment.number, offset: HEAD_BYTES });
             whole.cursor = if between { end } else { whole.cursor };
@@ -249,6 +271,10 @@ impl Queue {
         self.publish(&state);
     }
 
+    fn limit(&self, state: &State) -> u64 {
+        self.limits.limit.as_u64().min(if state.short_of_room { CRAMPED_LIMIT_BYTES } else { u64::MAX })
+    }
+
     fn publish(&self, state: &State) {
         let start = state.segments.iter().find(|segment| !segment.continues).map(|segment| segment.after);
         let whole = state.tail.as_ref().map(|(_, whole)| *whole);
@@ -259,7 +285,7 @@ impl Queue {
             synced: state.synced,
             bytes: state.bytes,
             sought: state.sought,
-            full: waiting && !state.sought && state.bytes >= self.limits.limit.as_u64(),
+            full: waiting && !state.sought && state.bytes >= self.limit(state),
             end: state.end(),
         };
         self.extent.send_if_modified(|old| std::mem::replace(old, extent) != extent);
@@ -297,11 +323,12 @@ impl Queue {
     /// Removes released segments that are older than `retain`, or in the way. Blocks.
     pub fn trim(&self) -> Result<()> {
         let _upkeep = lock(&self.upkeep);
-        let mut doomed = Vec::new();
+        let (mut doomed, short_of_room) = (Vec::new(), is_nearly_full(&self.folder));
         let mut state = lock(&self.state);
+        state.short_of_room = short_of_room;
         while let Some(count) = state.segments.iter().skip(1).position(|segment| !segment.continues).map(|at| at + 1) {
             let expired = state.segments[count - 1].written.elapsed().is_ok_and(|age| age >= self.limits.retain);
-            let crowded = state.short_of_room || state.bytes >= self.limits.limit.as_u64() / 4 * 3;
+            let crowded = state.short_of_room || state.bytes >= self.limit(&state) / 4 * 3;
             if state.segments[count].after > state.released || !(expired || crowded) {
                 break;
             }

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use super::segment::{HEAD_BYTES, Scan};
 use super::{Cursor, Extent, Queue};
+use crate::change::Record;
 use crate::frame::Frame;
 use crate::{Fault, Position, Result, lock};
 
@@ -41,10 +42,24 @@ impl Queue {
         Ok(Reader { queue, changes, scan, after: position, inside: false, rewrites: state.rewrites })
     }
 
-    /// When the first transaction after `position` committed, if the queue holds one.
+    /// When the first of the users' transactions after `position` committed, if the queue holds one.
     pub fn first_commit_after(self: &Arc<Self>, position: Position) -> Option<i64> {
         let mut reader = self.read_after(position).ok()?;
-        std::iter::from_fn(|| reader.try_next().ok()?).find_map(|frame| frame.header.unix_micros)
+        let first_in = |frame: Frame| {
+            if frame.header.unix_micros.is_none() || frame.header.after >= position {
+                return frame.header.unix_micros;
+            }
+            let (body, mut open) = (frame.open().ok()?, None);
+            let mut records = body.contents().ok()?.1;
+            loop {
+                match records.read().ok()?? {
+                    Record::Begin(begin) => open = Some(begin).filter(|begin| begin.commit >= position),
+                    record if record.is_users() && open.is_some() => return open.map(|begin| begin.unix_micros),
+                    _ => {}
+                }
+            }
+        };
+        std::iter::from_fn(|| reader.try_next().ok()?).find_map(first_in)
     }
 }
 

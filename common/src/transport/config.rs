@@ -13,7 +13,7 @@ use crate::identity::Credentials;
 use crate::{Fault, Result};
 
 /// The wire protocol's version, which the handshake settles.
-const PROTOCOL: &[u8] = b"syncline/1";
+pub const PROTOCOL: &[u8] = b"syncline/1";
 /// One stream can carry 120 MB/s over a path with 100 ms of round trip.
 const STREAM_WINDOW_BYTES: u32 = 12 << 20;
 const SEND_WINDOW_BYTES: u64 = 32 << 20;
@@ -63,7 +63,7 @@ fn transport() -> Arc<TransportConfig> {
     Arc::new(config)
 }
 
-pub fn tls(credentials: &Credentials) -> Result<(quinn::ClientConfig, quinn::ServerConfig)> {
+pub fn tls(credentials: &Credentials, protocol: &[u8]) -> Result<(quinn::ClientConfig, quinn::ServerConfig)> {
     let build = || -> Result<_, Box<dyn std::error::Error>> {
         let provider = crate::identity::cryptography();
         let mut roots = rustls::RootCertStore::empty();
@@ -76,7 +76,7 @@ pub fn tls(credentials: &Credentials) -> Result<(quinn::ClientConfig, quinn::Ser
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots.clone())
             .with_client_auth_cert(chain.clone(), key.clone_key())?;
-        client.alpn_protocols = vec![PROTOCOL.into()];
+        client.alpn_protocols = vec![protocol.into()];
         // A resumed session would skip the check of a certificate's dates.
         client.resumption = rustls::client::Resumption::disabled();
         let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client)?));
@@ -86,7 +86,7 @@ pub fn tls(credentials: &Credentials) -> Result<(quinn::ClientConfig, quinn::Ser
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots, provider).build()?)
             .with_single_cert(chain, key)?;
-        server.alpn_protocols = vec![PROTOCOL.into()];
+        server.alpn_protocols = vec![protocol.into()];
         server.send_tls13_tickets = 0;
         let mut server = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server)?));
         server.transport_config(transport());

@@ -3,6 +3,8 @@
 
 mod config;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
@@ -75,7 +77,7 @@ impl Endpoint {
     }
 
     fn on(credentials: &Credentials, socket: std::net::UdpSocket, listens: bool) -> Result<Arc<Self>> {
-        let (client, server) = config::tls(credentials)?;
+        let (client, server) = config::tls(credentials, config::PROTOCOL)?;
         let runtime = Arc::new(quinn::TokioRuntime);
         let quic = quinn::Endpoint::new(config::endpoint(credentials), listens.then_some(server), socket, runtime)
             .map_err(|error| Fault::Refused(format!("cannot use a UDP socket: {error}")))?;
@@ -89,7 +91,7 @@ impl Endpoint {
 
     /// Uses a renewed certificate from now on. Streams that are open go on.
     pub fn present(&self, credentials: &Credentials) -> Result<()> {
-        let (client, server) = config::tls(credentials)?;
+        let (client, server) = config::tls(credentials, config::PROTOCOL)?;
         self.quic.set_server_config(self.listens.then_some(server));
         *lock(&self.client) = client;
         lock(&self.pool).clear();

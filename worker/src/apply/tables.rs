@@ -182,6 +182,7 @@ fn unfollowable(before: &Table, now: &Table) -> Option<String> {
     if before.ancestry != now.ancestry {
         return Some("was attached or detached".into());
     }
+    let rewritten = before.file != now.file && (now.toast.is_none() || before.toast != now.toast);
     now.columns.iter().find_map(|column| {
         let (name, earlier) =
             (quote::shown(&column.name), before.columns.iter().find(|earlier| earlier.number == column.number));
@@ -190,10 +191,10 @@ fn unfollowable(before: &Table, now: &Table) -> Option<String> {
             Some(earlier) if (earlier.type_id, earlier.modifier) != (column.type_id, column.modifier) => {
                 Some(format!("has a new type for column {name}"))
             }
-            Some(earlier) if earlier.version != column.version && before.file != now.file => {
+            Some(earlier) if earlier.version != column.version && rewritten => {
                 Some(format!("was rewritten when column {name} was altered"))
             }
-            None if column.backfilled || before.file != now.file || before.column(&column.name).is_some() => {
+            None if column.backfilled || rewritten || before.column(&column.name).is_some() => {
                 Some(format!("gained a column {name} whose values are not in the log"))
             }
             _ => None,

@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn parts_cover_every_block_once() {
-        let size = |mib: u32| Size { blocks: mib * 128, bytes: u64::from(mib) << 20, rows: 0 };
+        let size = |mib: u32| Size { blocks: mib * 128, bytes: u64::from(mib) << 20 };
         assert_eq!(split(size(15), 4), [None]);
         assert_eq!(split(size(900), 0), [None]);
         assert_eq!(split(size(100), 2), [Some(0..6400), Some(6400..u32::MAX)]);
