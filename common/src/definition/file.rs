@@ -55,6 +55,8 @@ impl Definitions {
                 ));
             } else if link.tables.as_ref().is_some_and(Vec::is_empty) {
                 return Err(format!(": link {name} lists no tables; leave `tables` out to link them all"));
+            } else if link.import_env.as_ref().is_some_and(|file| file.as_os_str().is_empty()) {
+                return Err(format!(": link {name} has an empty `import_env`; name a file, or leave the key out"));
             }
         }
         Ok(definitions)
@@ -120,6 +122,14 @@ mod tests {
         assert_eq!(error, ", line 4: unknown key `exlude`; did you mean `exclude`?\n    exlude = [\"t\"]");
         let error = Definitions::parse(&format!("{CLEAN}copy = \"Replace\"\n")).unwrap_err();
         assert!(error.contains("did you mean `replace`?"), "{error}");
+    }
+
+    #[test]
+    fn an_empty_value_names_its_key() {
+        for (line, key) in [("tables = []", "`tables`"), ("import_env = ''", "`import_env`")] {
+            let error = Definitions::parse(&format!("{CLEAN}{line}\n")).unwrap_err();
+            assert!(error.contains(key), "{error}");
+        }
     }
 
     #[test]

@@ -52,7 +52,7 @@ pub fn apply(text: &str, import: &mut Import) -> Result<(), Wrong> {
 /// Each operand's line and value, in lower case.
 fn read(text: &str) -> Result<BTreeMap<&'static str, (usize, String)>, Wrong> {
     let (mut words, mut comment) = (Vec::<(usize, String)>::new(), None);
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'))) {
         let spaced = ["=", ",", "#", "/*", "*/"]
             .iter()
             .fold(line.to_lowercase(), |line, mark| line.replace(mark, &format!(" {mark} ")));
@@ -186,7 +186,9 @@ mod tests {
     fn a_file_as_editors_save_it_reads_the_same() {
         let saved =
             "\u{feff}# set a=b\r\n\r\nSET\tStartMode = SPD# why\r\n/* set\r\n startmode=tbl */ set eventspd=5\r\n\r\n";
-        assert_eq!(parse(saved).unwrap(), parse("set startmode=spd set eventspd=5").unwrap());
+        for text in [saved, &saved.replace('\n', "")] {
+            assert_eq!(parse(text).unwrap(), parse("set startmode=spd set eventspd=5").unwrap());
+        }
     }
 
     #[test]
