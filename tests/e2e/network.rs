@@ -46,12 +46,12 @@ fn a_frozen_worker_is_fenced_when_it_thaws() {
         // It freezes inside a target transaction that holds row locks.
         let lock = target.session("BEGIN; SELECT FROM syncline.target_links FOR UPDATE");
         eventually("import was waiting", || target.count("pg_stat_activity WHERE wait_event_type = 'Lock'") == 1);
+        // It is cut off first, or word that its link has moved would wait in its socket for it to thaw.
+        ["c1", "c2", "c3"].iter().for_each(|coordinator| cluster.cut(&worker, coordinator));
         cluster.nodes[&worker].signal(Signal::SIGSTOP);
         drop(lock);
         cluster.admin.wait();
         assert_ne!(cluster.the("worker"), worker);
-        // It thaws unable to hear that its link has moved.
-        ["c1", "c2", "c3"].iter().for_each(|coordinator| cluster.cut(&worker, coordinator));
         cluster.nodes[&worker].signal(Signal::SIGCONT);
         eventually("it was fenced", || {
             cluster.nodes[&worker].log().contains("another node now serves this link on the target")
@@ -65,9 +65,9 @@ fn a_frozen_worker_is_fenced_when_it_thaws() {
 fn a_frozen_agent_is_fenced_when_it_thaws() {
     scenario(|cluster, bank, _, _| {
         let agent = cluster.the("agent");
+        ["c1", "c2", "c3"].iter().for_each(|coordinator| cluster.cut(&agent, coordinator));
         cluster.nodes[&agent].signal(Signal::SIGSTOP);
         cluster.admin.wait();
-        ["c1", "c2", "c3"].iter().for_each(|coordinator| cluster.cut(&agent, coordinator));
         cluster.nodes[&agent].signal(Signal::SIGCONT);
         eventually("it was fenced", || {
             cluster.nodes[&agent].log().contains("another node now serves this link on the source")
