@@ -105,6 +105,14 @@ impl Control {
         }
     }
 
+    pub async fn members(&mut self, group: &Label) -> Result<Vec<Label>> {
+        let mut groups = self.call::<Definitions>(PATIENCE, &ToCoordinator::Definitions).await?.groups;
+        groups
+            .remove(group)
+            .map(|group| group.links)
+            .ok_or_else(|| Fault::Usage(format!("there is no group named {group}")))
+    }
+
     /// The name under which commands have been sent.
     pub fn own_name(&self) -> Option<Label> {
         self.connected.as_ref().map(|(_, member)| member.name())

@@ -54,12 +54,14 @@ enum Command {
     Start(start::Options),
     /// Stop links
     Stop(stop::Options),
-    /// Pause a link's import, while reception goes on
+    /// Pause the import of a link or a group, while reception goes on
     Pause(import::Pause),
-    /// Resume a link's import, or switch its method
+    /// Resume the import of a link or a group, or switch a link's method
     Resume(import::Resume),
     /// Raise an event in a link's stream of changes
     Event(import::Event),
+    /// Make a sync point in a synchronous group, and wait for it
+    Sync(import::SyncPoint),
     /// Show the change that stopped import, with both rows
     Conflicts(conflicts::Options),
     /// Settle that one change, and go on
@@ -67,7 +69,7 @@ enum Command {
     /// Read a link's import queue
     #[command(subcommand)]
     Queue(queue::Command),
-    /// Undo all that a link did, except the copied tables
+    /// Undo all that a link did, except the copied tables, or forget a group
     Drop(drop::Options),
     /// Store definitions in a cluster, and start the links that are new
     Apply(apply::Options),
@@ -109,6 +111,7 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
         Command::Pause(options) => import::pause(options, folder).await,
         Command::Resume(options) => import::resume(options, folder).await,
         Command::Event(options) => import::event(options, folder).await,
+        Command::Sync(options) => import::sync(options, folder).await,
         Command::Conflicts(options) => conflicts::run(options, folder).await,
         Command::Resolve(options) => conflicts::resolve(options, folder).await,
         Command::Queue(command) => queue::run(command, folder).await,

@@ -1,9 +1,11 @@
 //! Checking both sides of a link from this process, before anything is stored.
 
-use syncline_common::definition::Link;
+use std::collections::BTreeMap;
+
+use syncline_common::definition::{Definitions, Label, Link};
 use syncline_common::fault::Unmet;
 use syncline_common::pg::lease::Lease;
-use syncline_common::pg::{Client, Sql};
+use syncline_common::pg::{Client, Sql, quote};
 use syncline_common::{Fault, Result, Side};
 
 const IS_HERE: &str = "SELECT format('current_database() = %L AND (pg_control_system()).system_identifier = %s',
@@ -41,11 +43,12 @@ async fn connect(link: &Link, side: Side) -> Result<Client> {
     link.server(side)?.client().await
 }
 
-pub async fn check(link: &Link, known: Known<'_>) -> Findings {
-    let mut findings = Findings::default();
+pub async fn check(definitions: &Definitions, name: &Label, known: Known<'_>) -> Findings {
+    let (link, mut findings) = (&definitions.links[name], Findings::default());
+    let grouped = definitions.groups.values().any(|group| group.links.contains(name));
     let (source, target) = tokio::join!(connect(link, Side::Source), connect(link, Side::Target));
     let [source, target] = [source, target].map(|side| side.map_err(|fault| findings.faults.push(fault)).ok());
-    if let Err(fault) = check_sides(link, known, source, target, &mut findings).await {
+    if let Err(fault) = check_sides(link, grouped, known, source, target, &mut findings).await {
         findings.faults.push(fault);
     }
     findings
@@ -53,6 +56,7 @@ pub async fn check(link: &Link, known: Known<'_>) -> Findings {
 
 async fn check_sides(
     link: &Link,
+    grouped: bool,
     known: Known<'_>,
     mut source: Option<Client>,
     mut target: Option<Client>,
@@ -76,7 +80,7 @@ async fn check_sides(
     }
     let mut offer = None;
     if let Some(source) = &mut source {
-        let found = syncline_agent::check(source, link, &id).await?;
+        let found = syncline_agent::check(source, link, &id, grouped).await?;
         findings.tables = found.offer.tables.len();
         findings.unmet.extend(found.unmet);
         findings.notes.extend(found.notes);
@@ -98,6 +102,46 @@ async fn check_sides(
         }
     }
     Ok(())
+}
+
+/// What a group needs beyond its members' own prerequisites, each under a member whose target it is about.
+/// A target that cannot be reached is left to the check of its link.
+pub async fn check_groups(definitions: &Definitions) -> Vec<(Label, Unmet)> {
+    const WHERE: &str = "SELECT json_build_array(concat_ws(' ', system_identifier, pg_postmaster_start_time()), current_database())::text FROM pg_control_system()";
+    let (mut servers, mut unmet) = (BTreeMap::<String, (&Label, Client, usize)>::new(), Vec::new());
+    for group in definitions.groups.values() {
+        let mut sites = BTreeMap::<(String, String), (Client, Vec<&Label>)>::new();
+        for member in &group.links {
+            if let Ok(mut client) = connect(&definitions.links[member], Side::Target).await
+                && let Ok(place) = client.json(WHERE, &[]).await
+            {
+                sites.entry(place).or_insert((client, Vec::new())).1.push(member);
+            }
+        }
+        let two_phase = sites.len() > 1;
+        for ((server, _), (client, members)) in sites {
+            let lists =
+                || members.iter().map(|member| &definitions.links[*member].workers).filter(|list| !list.is_empty());
+            if lists().next().is_some() && !lists().flatten().any(|worker| lists().all(|list| list.contains(worker))) {
+                let problem = format!(
+                    "links {} share this database in one group, but no worker may serve them all",
+                    quote::join(&members, " and ")
+                );
+                unmet.push((
+                    members[0].clone(),
+                    Unmet::with_advice(Side::Target, problem, "Give their `workers` a name in common."),
+                ));
+            }
+            if two_phase {
+                servers.entry(server).or_insert((members[0], client, 0)).2 += 1;
+            }
+        }
+    }
+    for (member, mut client, sites) in servers.into_values() {
+        let found = syncline_worker::check_two_phase(&mut client, sites).await;
+        unmet.extend(found.ok().flatten().map(|lack| (member.clone(), lack)));
+    }
+    unmet
 }
 
 /// Refuses a changed connection string that leads to another database than the link's own.

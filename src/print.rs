@@ -1,13 +1,13 @@
 //! What people read.
 
-use std::fmt::Write as _;
 use std::io::Write as _;
 
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 use syncline_common::Fault;
-use syncline_common::report::{CopyProgress, ImportGroupStatus, LinkStatus, NodeStatus, Status};
+use syncline_common::pg::quote;
+use syncline_common::report::{CopyProgress, GroupStatus, ImportGroupStatus, LinkStatus, NodeStatus, Status};
 
 /// A reader that has gone away, as `head` does, is no error.
 pub fn out(text: impl std::fmt::Display) {
@@ -118,20 +118,49 @@ pub fn status(status: &Status) -> String {
             status.links.iter().map(row)
         )
     );
+    let row = |group: &GroupStatus| {
+        [
+            group.name.to_string(),
+            word(&group.state),
+            or_dash(group.sync_point, |number| number.to_string()),
+            or_dash(group.held_by.as_ref(), ToString::to_string),
+            group.unmatched_branches.to_string(),
+            quote::join(&group.links, " "),
+        ]
+    };
+    if !status.groups.is_empty() {
+        text += &format!(
+            "\n\n{}",
+            table(["GROUP", "STATE", "SYNC POINT", "HELD BY", "UNMATCHED", "LINKS"], status.groups.iter().map(row))
+        );
+    }
+    for group in &status.groups {
+        let held = group
+            .held_by
+            .as_ref()
+            .zip(group.waiting_for.as_ref())
+            .map(|(member, what)| format!("link {member}, for {what}"));
+        let lines = [("waits on", held), ("error", group.error.clone()), ("remedy", group.remedy.clone())];
+        let in_doubt = group
+            .in_doubt
+            .iter()
+            .map(|branch| ("in doubt", Some(format!("{} on link {}", json(&branch.id), branch.link))));
+        text += &details(&format!("group {}", group.name), lines.into_iter().chain(in_doubt), &group.notes);
+    }
     for link in &status.links {
         let lines =
             [("copy", link.copy.as_ref().map(copy)), ("error", link.error.clone()), ("remedy", link.remedy.clone())];
-        let groups = link
-            .import_groups
-            .iter()
-            .filter(|_| link.error.is_some())
-            .map(|group| ("import group", Some(import_group(group))));
-        let lines: Vec<_> =
-            lines.into_iter().chain(groups).chain(link.notes.iter().map(|note| ("note", Some(note.clone())))).collect();
-        for (number, (label, line)) in lines.into_iter().filter_map(|(label, line)| Some((label, line?))).enumerate() {
-            let heading = if number == 0 { format!("\n\n{}", link.name) } else { String::new() };
-            let _ = write!(text, "{heading}\n  {label}: {}", line.replace('\n', "\n  "));
-        }
+        let groups = link.import_groups.iter().filter(|_| link.error.is_some());
+        let groups = groups.map(|group| ("import group", Some(import_group(group))));
+        text += &details(&link.name, lines.into_iter().chain(groups), &link.notes);
     }
     text
+}
+
+/// Labelled lines under a heading, or nothing if there are none.
+fn details<'a>(heading: &str, lines: impl Iterator<Item = (&'a str, Option<String>)>, notes: &[String]) -> String {
+    let lines =
+        lines.filter_map(|(label, line)| Some((label, line?))).chain(notes.iter().map(|note| ("note", note.clone())));
+    let text: String = lines.map(|(label, line)| format!("\n  {label}: {}", line.replace('\n', "\n  "))).collect();
+    if text.is_empty() { text } else { format!("\n\n{heading}{text}") }
 }

@@ -1,6 +1,7 @@
 //! The agent: it reads a source's log into the extraction queue, and serves that and snapshots to a worker.
 
 mod extract;
+mod round;
 mod send;
 mod source;
 
@@ -168,7 +169,7 @@ impl Service for Agent {
         match request {
             ToAgent::Describe => {
                 let (mut client, link) = (shared.watcher().await.client(), context.assignment());
-                let findings = check(&mut client, &link.definition, &link.id).await?;
+                let findings = check(&mut client, &link.definition, &link.id, link.group.is_some()).await?;
                 stream.outgoing.send(&findings.into_offer()?).await
             }
             ToAgent::Schema => {
@@ -191,6 +192,10 @@ impl Service for Agent {
         }
     }
 
+    async fn converse(members: Vec<&Self>, stream: &mut Stream) -> Result<Infallible> {
+        round::converse(&members[0].0, stream).await
+    }
+
     fn report(&self) -> Extraction {
         let (shared, queue, reading) = (&self.0, self.0.queue.get(), lock(&self.0.reading).clone());
         let extracted_position = queue.and_then(|queue| queue.extent().through());
@@ -202,6 +207,7 @@ impl Service for Agent {
             slot_position: reading.as_ref().and_then(|reading| reading.slot.as_ref()?.confirmed),
             retained_bytes: reading.as_ref().and_then(Reading::retained_bytes),
             queue_bytes: queue.map_or(0, |queue| queue.extent().bytes),
+            in_doubt: reading.as_ref().map(|reading| reading.in_doubt.clone()).unwrap_or_default(),
             lag_seconds: reading.zip(queue).and_then(|(reading, queue)| shared.lag_seconds(&reading, queue)),
             notes: lock(&shared.notes)
                 .values()

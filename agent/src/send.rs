@@ -51,10 +51,11 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
         }
     };
     let acks = async {
+        let mut _seeking;
         loop {
             let ack: Ack = incoming.receive().await?;
             queue.release(ack.durable);
-            queue.set_sought(ack.seeking);
+            _seeking = ack.seeking.then(|| queue.seek());
             shared.ack.send_replace((ack, other_disk));
         }
     };

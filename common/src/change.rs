@@ -192,6 +192,15 @@ pub enum Event {
     Marker,
     /// Raised by `syncline.event`.
     Code(Code),
+    /// Opens a transaction that was prepared under this id, at that position. Only a group's members are told.
+    Branch {
+        id: String,
+        prepared: Position,
+    },
+    /// A prepared transaction has been rolled back.
+    RolledBack {
+        id: String,
+    },
     Sequences(Vec<SequenceValue>),
     /// A table that the link covers has appeared or changed.
     Defined(Table),
@@ -213,7 +222,9 @@ impl Event {
     /// The id of the table that it is about.
     pub fn table(&self) -> Option<u32> {
         match self {
-            Event::Marker | Event::Code(_) | Event::Sequences(_) => None,
+            Event::Marker | Event::Code(_) | Event::Sequences(_) | Event::Branch { .. } | Event::RolledBack { .. } => {
+                None
+            }
             Event::Defined(table) => Some(table.id),
             Event::Dropped { table } | Event::Unlinked { table } | Event::Unpublished { table } => Some(*table),
         }

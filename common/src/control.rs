@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Position;
 use crate::conflict::{ChangeId, Keep};
 use crate::definition::import::{Code, Method, OnGap};
 use crate::definition::{Definitions, Label, Link};
 use crate::identity::{Authority, Der, MemberId, Role};
+use crate::round::Membership;
 use crate::transport::Contact;
+use crate::{Fault, Position};
 
 /// Each variant names the type of its answer, if it has one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,11 +80,13 @@ pub enum Command {
         links: Vec<Label>,
         force: bool,
     },
-    /// `reception` bounds how long a drained stop waits for the source's last changes to be received.
     Stop {
         links: Vec<Label>,
-        when: When,
-        reception: Option<Duration>,
+        manner: Manner,
+    },
+    Group {
+        group: Label,
+        command: GroupCommand,
     },
     Pause {
         link: Label,
@@ -113,6 +116,35 @@ pub enum Command {
     Remove {
         member: Label,
     },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum GroupCommand {
+    Start,
+    Stop(Manner),
+    Pause,
+    Resume,
+    Sync,
+    /// From its next start until it is initialized, its members run alone.
+    Disable,
+    /// Forgets the group. Its members go on alone.
+    Drop,
+}
+
+/// How a stop goes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Manner {
+    pub when: When,
+    /// How long a drained stop waits for the source's last changes to be received.
+    pub reception: Option<Duration>,
+    /// Whether a group's drained stop asks for a last sync point.
+    pub syncs: bool,
+}
+
+impl Manner {
+    pub fn of(when: When) -> Self {
+        Self { when, reception: None, syncs: true }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -176,6 +208,7 @@ pub struct Assignment {
     pub running: bool,
     /// The latest orders, under rising numbers. Each also gives a link that has failed another try.
     pub orders: Vec<(u64, Order)>,
+    pub group: Option<Membership>,
     /// The link is being dropped or initialized, so nothing works on it.
     pub retiring: bool,
 }
@@ -183,6 +216,10 @@ pub struct Assignment {
 impl Assignment {
     pub fn last_order(&self) -> u64 {
         self.orders.last().map_or(0, |(number, _)| *number)
+    }
+
+    pub fn remedy(&self, fault: &Fault) -> Option<String> {
+        fault.remedy_in(&self.name, self.group.as_ref().map(|member| &*member.group))
     }
 
     /// Whether a source that has lost its part of the link stops it.
@@ -222,6 +259,10 @@ pub enum ToNode<R> {
         link: String,
         request: R,
     },
+    /// Opens a manager's conversation with members of its group: `Ask`s go there, and `Answer`s come back.
+    Converse {
+        links: Vec<String>,
+    },
 }
 
 impl std::fmt::Display for Command {
@@ -231,7 +272,11 @@ impl std::fmt::Display for Command {
             Command::Apply(definitions) => write!(f, "apply {}", crate::pg::quote::join(definitions.links.keys(), " ")),
             Command::Start { links } => write!(f, "start {}", names(links)),
             Command::Initialize { links, .. } => write!(f, "start --init {}", names(links)),
-            Command::Stop { links, when, .. } => write!(f, "stop {} ({when:?})", names(links)),
+            Command::Stop { links, manner } => write!(f, "stop {} ({:?})", names(links), manner.when),
+            Command::Group { group, command: GroupCommand::Stop(manner) } => {
+                write!(f, "stop --group {group} ({:?})", manner.when)
+            }
+            Command::Group { group, command } => write!(f, "{} --group {group}", format!("{command:?}").to_lowercase()),
             Command::Pause { link, at_event } => {
                 write!(f, "pause {link}{}", if *at_event { " --at-event" } else { "" })
             }

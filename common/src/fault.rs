@@ -119,6 +119,12 @@ pub enum Fault {
     Conflict(Box<Conflict>),
     #[error("cannot place table {table} in an import group: {cause}")]
     Grouping { table: String, cause: String },
+    #[error(
+        "the sources disagree: {0} rolled back, though another branch of the same global transaction was committed"
+    )]
+    Disagreement(String),
+    #[error("synchronous group {group} has failed in its member {member} (KFRB03311-E)")]
+    GroupFailed { group: String, member: String },
     /// Work that must be done again from its last durable point, through nobody's fault.
     #[error("{0}")]
     Restart(String),
@@ -142,6 +148,8 @@ pub enum Fault {
     NotLeader,
     #[error("malformed data: {0}")]
     Malformed(String),
+    #[error("group {group}: {fault}")]
+    InGroup { group: String, fault: Box<Fault> },
     /// A link's failure, as a command meets it.
     #[error("link {link}: {fault}")]
     InLink { link: String, fault: Box<Fault> },
@@ -165,6 +173,10 @@ impl Fault {
 
     pub fn in_link(self, link: &str) -> Self {
         Fault::InLink { link: link.into(), fault: Box::new(self) }
+    }
+
+    pub fn in_group(self, group: &str) -> Self {
+        Fault::InGroup { group: group.into(), fault: Box::new(self) }
     }
 
     /// Without a conflict's rows, which only an admin may see.
@@ -197,18 +209,25 @@ impl Fault {
             Database { code, .. } if sqlstate_passes(code) => Recovery::Retry,
             Database { .. } | SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => Recovery::Stop,
             SchemaChanged { .. } | Mismatch { .. } | Conflict(_) | Grouping { .. } | Malformed(_) => Recovery::Stop,
+            Disagreement(_) | GroupFailed { .. } => Recovery::Stop,
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
             QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
-            InLink { fault, .. } => fault.recovery(),
+            InLink { fault, .. } | InGroup { fault, .. } => fault.recovery(),
         }
     }
 
     /// What the operator of `link` should do, where the message does not already say.
     pub fn remedy(&self, link: &str) -> Option<String> {
+        self.remedy_in(link, None)
+    }
+
+    /// The same for a link that may be a member of a group, and is then started with it.
+    pub fn remedy_in(&self, link: &str, group: Option<&str>) -> Option<String> {
         use Fault::*;
-        let start = format!("`syncline start {link}`");
-        let afresh = format!("`syncline start {link} --init --force` copies the source again");
+        let unit = group.map_or(link.into(), |group| format!("--group {group}"));
+        let start = format!("`syncline start {unit}`");
+        let afresh = format!("`syncline start {unit} --init --force` copies the source again");
         Some(match self {
             Usage(_) | Refused(_) | Superseded(_) | Restart(_) | Unmet(_) => return None,
             Settings { side, .. } => format!("correct the {side}'s URL, or the PG* variable or file that it relies on"),
@@ -235,7 +254,9 @@ impl Fault {
                 "see `syncline conflicts {link}`; then run `syncline resolve {link} --keep source|target`, or mend the target and run {start}"
             ),
             Grouping { .. } => format!("correct the link's import groups, or run `syncline resume {link} --method transaction`"),
-            Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
+            Disagreement(_) => format!("mend the data on the sources; {start} then imports what each of them has committed"),
+GroupFailed { member, .. } => format!("remove the cause in {member}, then run {start}"),
+Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
             QueueDamaged { folder, .. } => format!(
                 "stop this process, remove {} and start it again: the queue is refilled from the source or the agent",
                 folder.display()
@@ -247,7 +268,8 @@ impl Fault {
             Revoked => "to come back, join or log in with a new token and an empty data folder".into(),
             NotLeader => "start a majority of the coordinators, or see `syncline node recover --help`".into(),
             Malformed(_) => "check that every node runs the same release of Syncline".into(),
-            InLink { link, fault } => return fault.remedy(link),
+            InLink { link, fault } => return fault.remedy_in(link, group),
+InGroup { group, fault } => return fault.remedy_in(link, Some(group)),
         })
     }
 }

@@ -41,6 +41,8 @@ pub struct Extraction {
     pub queue_bytes: u64,
     /// The age, by the source's clock, of the oldest transaction that is not yet applied.
     pub lag_seconds: Option<f64>,
+    /// The ids of transactions that have stayed prepared for a while.
+    pub in_doubt: Vec<String>,
     pub notes: Vec<String>,
 }
 
@@ -105,6 +107,8 @@ pub struct Import {
     pub obeyed: u64,
     pub state: LinkState,
     pub applied: Option<Position>,
+    /// The last one that the target has committed, for a member of a group.
+    pub sync_point: Option<u64>,
     pub received: Option<Position>,
     /// Whether all that lies between those two is the link's own traffic.
     pub drained: bool,
@@ -131,7 +135,44 @@ pub struct Status {
     /// Those who have logged in.
     pub people: Vec<NodeStatus>,
     pub links: Vec<LinkStatus>,
-    pub groups: Vec<()>,
+    pub groups: Vec<GroupStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GroupState {
+    Running,
+    /// It has been told to pause or stop, and a target may still hold something prepared.
+    Settling,
+    Paused,
+    Stopped,
+    Failed,
+    Disabled,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupStatus {
+    pub name: Label,
+    pub state: GroupState,
+    pub links: Vec<Label>,
+    /// The last one that every target shows.
+    pub sync_point: Option<u64>,
+    /// The member that the group is waiting for, and for what.
+    pub held_by: Option<Label>,
+    pub waiting_for: Option<String>,
+    pub in_doubt: Vec<InDoubt>,
+    /// Committed branches whose id matched no other's.
+    pub unmatched_branches: u64,
+    pub error: Option<String>,
+    pub remedy: Option<String>,
+    pub notes: Vec<String>,
+}
+
+/// A source's transaction that is prepared, and neither committed nor rolled back.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct InDoubt {
+    pub link: Label,
+    pub id: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -161,6 +202,7 @@ pub struct LinkStatus {
     pub import_groups: Vec<ImportGroupStatus>,
     pub agent: Option<Label>,
     pub worker: Option<Label>,
+    pub group: Option<Label>,
     pub slot: String,
     pub gear: Option<Gear>,
     pub source_position: Option<Position>,

@@ -3,19 +3,21 @@
 //! A command's steps may all be repeated, and its id is stored with the operation that completes it. So a new leader
 //! that is sent the same command finishes what is left, and does nothing twice.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use syncline_common::backoff::Backoff;
-use syncline_common::control::{Command, Order, ToNode};
+use syncline_common::control::{Command, Manner, Order, ToNode, When};
 use syncline_common::definition::Label;
 use syncline_common::identity::Role;
 use syncline_common::pg::quote;
+use syncline_common::round::Course;
 use syncline_common::supply::ToAgent;
 use syncline_common::{Fault, Result, Side, lock};
 use tokio::time::Instant;
 
 use crate::Coordinator;
-use crate::cluster::{Cluster, Operation, role_for};
+use crate::cluster::{Cluster, Operation, Steering, role_for};
 use crate::placement::eligible;
 
 pub const POLL: Duration = Duration::from_millis(10);
@@ -26,17 +28,37 @@ impl Coordinator {
     pub(crate) async fn command(&self, id: u64, command: Command) -> Result<()> {
         let one = std::slice::from_ref;
         match &command {
-            Command::Start { links } => self.order(id, links, |_| async { Ok(Order::Start) }).await,
-            Command::Stop { links, when, reception } => {
-                self.order(id, links, |name| async move { self.stop(&name, *when, *reception).await }).await
+            Command::Start { links } => {
+                self.command_links(
+                    id,
+                    links,
+                    |group| async move { self.steer(None, &group, Steering::Start).await },
+                    |_| async { Ok(Order::Start) },
+                )
+                .await
             }
+            Command::Stop { links, manner } => {
+                let stop_group = |group| async move { self.stop_group(None, &group, *manner).await };
+                self.command_links(id, links, stop_group, |name| async move { self.stop(&name, *manner).await }).await
+            }
+            Command::Group { group, command } => self.group_command(id, group, *command).await,
             Command::Pause { link, at_event } => {
+                self.confirmed().await?.refuse_members(one(link))?;
                 self.order(id, one(link), |_| self.while_running(link, Order::Pause { at_event: *at_event })).await
             }
             Command::Resume { link, method } => {
+                self.confirmed().await?.refuse_members(one(link))?;
                 self.order(id, one(link), |_| self.while_running(link, Order::Resume(*method))).await
             }
-            Command::Resolve { link, keep } => self.order(id, one(link), |_| self.resolve(link, *keep)).await,
+            Command::Resolve { link, keep } => {
+                self.order(id, one(link), |_| self.resolve(link, *keep)).await?;
+                match self.cluster().group_of(link) {
+                    Some((name, group)) if group.course != Course::Stopped => {
+                        self.steer(None, name, Steering::Start).await
+                    }
+                    _ => Ok(()),
+                }
+            }
             Command::Event { link, code } => {
                 self.ask(link, Side::Source, ToAgent::Raise { code: *code, command: id }).await
             }
@@ -75,6 +97,30 @@ impl Coordinator {
                 Ok(())
             }
         }
+    }
+
+    /// Gives the named links an order. With no name, each group is commanded as a whole, and each other link by itself.
+    async fn command_links<G: Future<Output = Result<()>>, L: Future<Output = Result<Order>>>(
+        &self,
+        id: u64,
+        names: &[Label],
+        to_group: impl Fn(Label) -> G,
+        to_link: impl Fn(Label) -> L,
+    ) -> Result<()> {
+        let cluster = self.confirmed().await?;
+        cluster.refuse_members(names)?;
+        let groups =
+            cluster.groups.iter().filter(|(_, group)| names.is_empty() && group.binds() && !cluster.is_done(id));
+        let outcomes =
+            futures_util::future::join_all(groups.map(|(name, _)| to_group(name.clone())).collect::<Vec<_>>()).await;
+        // One group that cannot take its order does not keep the others from theirs.
+        let refusal = outcomes.into_iter().filter_map(Result::err).max_by_key(Fault::passes);
+        let mut alone = cluster.named(names)?;
+        alone.retain(|name| cluster.group_of(name).is_none());
+        if !alone.is_empty() && !refusal.as_ref().is_some_and(Fault::passes) {
+            self.order(id, &alone, to_link).await?;
+        }
+        refusal.map_or(Ok(()), Err)
     }
 
     /// Prepares and stores a command's operation, unless that has been done, and waits until the nodes know of it.
@@ -121,7 +167,11 @@ impl Coordinator {
             cluster.links.iter().flat_map(|(name, link)| [Side::Source, Side::Target].map(|side| (name, link, side)))
         {
             let mut others = cluster.members.iter().filter(|(_, other)| other.id != id && up.contains(&other.id));
-            if link.seat(side).node == Some(id) && !others.any(|(name, other)| eligible(link, side, name, other)) {
+            if link.seat(side).node == Some(id)
+                && !others.any(|(node, other)| {
+                    cluster.companions(name, side).iter().all(|one| eligible(&cluster.links[one], side, node, other))
+                })
+            {
                 return Err(Fault::Refused(format!(
                     "no other {} is up that may take link {name}: add one first",
                     role_for(side)
@@ -149,6 +199,14 @@ impl Coordinator {
 
     /// Ends the links' work, and has their nodes remove what they made in the databases.
     async fn undo(&self, command: u64, names: &[Label], force: bool) -> Result<()> {
+        let cluster = self.cluster();
+        let groups: BTreeSet<&Label> = names.iter().filter_map(|name| Some(cluster.group_of(name)?.0)).collect();
+        for group in groups {
+            match self.stop_group(None, group, Manner::of(When::Force)).await {
+                Err(Fault::Refused(cause)) if force => tracing::warn!(%group, "{cause}"),
+                outcome => outcome?,
+            }
+        }
         self.propose(None, Operation::Retire { links: names.into(), command }).await?;
         for (name, side) in names.iter().flat_map(|name| [(name, Side::Source), (name, Side::Target)]) {
             match self.undo_side(name, side).await {

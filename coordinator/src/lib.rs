@@ -1,5 +1,5 @@
 //! The coordinator: it keeps the cluster's state in Raft and, while it leads, directs the nodes and answers commands.
-//! It is never in a link's data path.
+//! It is never in a link's data path, but a synchronous group commits only at its word.
 
 mod cluster;
 mod commands;
@@ -10,6 +10,7 @@ mod raft;
 mod requests;
 mod status;
 mod steer;
+mod sync;
 mod voters;
 mod waiting;
 
@@ -67,6 +68,7 @@ pub struct Coordinator {
     network: raft::network::Network,
     cluster: watch::Receiver<Arc<Cluster>>,
     hearing: Mutex<Hearing>,
+    desks: sync::Desks,
 }
 
 impl Coordinator {
@@ -80,7 +82,8 @@ impl Coordinator {
             move || Store::open(&folder)
         });
         let (raft, cluster, network) = raft::start(store.await?, &member, address.clone()).await?;
-        Ok(Arc::new(Self { member, authority, folder, address, raft, network, cluster, hearing: Mutex::default() }))
+        let (hearing, desks) = Default::default();
+        Ok(Arc::new(Self { member, authority, folder, address, raft, network, cluster, hearing, desks }))
     }
 
     /// Serves until it fails, or the cluster turns it away. May be cancelled.

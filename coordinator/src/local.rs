@@ -6,10 +6,12 @@ use std::time::Duration;
 use syncline_common::definition::{Definitions, Label, Link};
 use syncline_common::identity::{Der, Identity, Role};
 use syncline_common::member::{Member, Stored};
+use syncline_common::round::Course;
 use syncline_common::{Fault, Result};
 
 use crate::Coordinator;
-use crate::cluster::{self, Operation};
+use crate::cluster::group::Disabled;
+use crate::cluster::{self, Operation, Steering};
 
 pub struct StoredLink {
     pub id: String,
@@ -60,11 +62,22 @@ impl Coordinator {
         self.propose(None, Operation::Join { name: node.name(), member, by_token: false }).await
     }
 
+    /// A group that has failed is tried again, as a link is whenever its process starts.
     pub async fn define(&self, definitions: Definitions) -> Result<()> {
-        if self.cluster().definitions() == definitions {
-            return Ok(());
+        let cluster = self.cluster();
+        if let Some(name) = cluster.groups.keys().find(|name| !definitions.groups.contains_key(name)) {
+            let remedy = format!("define it again, or let its members go on alone with `syncline drop --group {name}`");
+            return Err(Fault::Refused(format!("this data folder also holds group {name}: {remedy}")));
+        } else if cluster.definitions() != definitions {
+            self.propose(None, Operation::Apply(definitions)).await?;
         }
-        self.propose(None, Operation::Apply(definitions)).await
+        for (name, group) in &cluster.groups {
+            // What only the operator can judge, and a start that would disable the group, wait for a command.
+            if matches!(group.course, Course::Failed { .. }) && !group.forewarned && group.disabled == Disabled::No {
+                self.propose(None, Operation::Steer { group: name.clone(), steering: Steering::Start }).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Completes when the last link has been dropped. May be cancelled.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use syncline_common::conflict::{Conflicts, Keep};
-use syncline_common::control::{Order, Stop, When};
+use syncline_common::control::{Manner, Order, Stop, When};
 use syncline_common::definition::{CopyRule, Label};
 use syncline_common::report::{LinkState, LinkStatus};
 use syncline_common::supply::{ToAgent, ToWorker};
@@ -91,9 +91,9 @@ impl Coordinator {
         }
     }
 
-    pub(crate) async fn stop(&self, name: &Label, when: When, reception: Option<Duration>) -> Result<Order> {
-        Ok(Order::Stop(match when {
-            When::Drained => Stop::Drained(self.drain_point(name, reception).await?),
+    pub(crate) async fn stop(&self, name: &Label, manner: Manner) -> Result<Order> {
+        Ok(Order::Stop(match manner.when {
+            When::Drained => Stop::Drained(self.drain_point(name, manner.reception).await?),
             When::Event => Stop::Event,
             When::Immediate => Stop::Immediate,
             When::Force => Stop::Force,
@@ -156,6 +156,12 @@ impl Coordinator {
     /// Initializing discards what a link has read, so it is refused where that is more than the operator may think.
     pub(crate) async fn check_initial_start(&self, names: &[Label], force: bool) -> Result<()> {
         let (cluster, status) = (self.cluster(), self.status().await);
+        let whole = |link: &&Label| {
+            cluster
+                .group_of(link)
+                .is_some_and(|(_, group)| group.definition.links.iter().all(|member| names.contains(member)))
+        };
+        cluster.refuse_members(&names.iter().filter(|link| !whole(link)).cloned().collect::<Vec<_>>())?;
         for link in status.links.iter().filter(|link| names.is_empty() || names.contains(&link.name)) {
             let (name, Some(stored)) = (&link.name, cluster.links.get(&link.name)) else { continue };
             let refusal = if stored.definition.copy == CopyRule::Append {

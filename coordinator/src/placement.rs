@@ -1,7 +1,7 @@
 //! Which node serves which link. No I/O.
 //!
 //! A link leaves a node that is down at once. It leaves one that is up only when nothing would be lost with that
-//! node's queue.
+//! node's queue. A group's members that share a target database share a worker, and move together.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -39,30 +39,41 @@ pub fn eligible(link: &Link, side: Side, name: &Label, member: &Member) -> bool 
 pub fn place(cluster: &Cluster, liveness: &Liveness, mobility: impl Fn(&Label, Side) -> Mobility) -> Vec<Move> {
     let mut loads: BTreeMap<MemberId, usize> =
         cluster.members.values().map(|one| (one.id, cluster.load(one.id))).collect();
-    let mut moves: Vec<Move> = Vec::new();
-    for (name, link, side) in
-        cluster.links.iter().flat_map(|(name, link)| [Side::Source, Side::Target].map(|side| (name, link, side)))
+    let (mut moves, mut moved) = (Vec::new(), BTreeSet::new());
+    for (name, link, side) in [Side::Source, Side::Target]
+        .into_iter()
+        .flat_map(|side| cluster.links.iter().map(move |(name, link)| (name, link, side)))
     {
-        let seat = link.seat(side);
-        let candidates = cluster
-            .members
-            .iter()
-            .filter(|(name, one)| liveness.up.contains(&one.id) && eligible(link, side, name, one));
-        let Some(best) = candidates.map(|(_, member)| member.id).min_by_key(|id| loads[id]) else { continue };
+        let together = cluster.companions(name, side);
+        if together[0] != *name {
+            continue;
+        }
+        let links = || together.iter().map(|name| (name, &cluster.links[name]));
+        let fits = |node: &Label, member: &Member| links().all(|(_, link)| eligible(link, side, node, member));
+        let hosts = |node: MemberId| links().filter(|(_, link)| link.seat(side).node == Some(node)).count();
+        let gathered = link.seat(side).node.is_some_and(|node| hosts(node) == together.len());
+        let candidates = cluster.members.iter().filter(|(name, one)| liveness.up.contains(&one.id) && fits(name, one));
+        // Links that are to be gathered go to where some of them already are.
+        let best = candidates.map(|(_, member)| member.id).min_by_key(|id| (!gathered && hosts(*id) == 0, loads[id]));
+        let Some(best) = best else { continue };
         // Each side relies on the other's queue while it moves.
-        let other_stays = moves.last().is_none_or(|last| last.link != *name);
-        let can = |least: Mobility| other_stays && mobility(name, side) >= least;
-        let goes = match seat.node.and_then(|id| cluster.by_id(id)) {
+        let can = |least: Mobility| {
+            let mut moving = links().filter(|(_, link)| link.seat(side).node != Some(best));
+            moving.all(|(name, _)| !moved.contains(name) && mobility(name, side) >= least)
+        };
+        let goes = |link: &Link| match link.seat(side).node.and_then(|id| cluster.by_id(id)) {
             None => true,
             Some((_, member)) if liveness.down.contains(&member.id) => true,
-            Some((node, member)) if !eligible(link, side, node, member) => can(Mobility::Safe),
-            Some((_, member)) => loads[&member.id] >= loads[&best] + 2 && can(Mobility::Free),
+            Some((node, member)) if !gathered || !fits(node, member) => can(Mobility::Safe),
+            Some((_, member)) => loads[&member.id] > loads[&best] + together.len() && can(Mobility::Free),
         };
-        if goes {
+        let going: Vec<_> = links().filter(|(_, link)| link.seat(side).node != Some(best) && goes(link)).collect();
+        for (name, seat) in going.into_iter().map(|(name, link)| (name, link.seat(side))) {
             if let Some(load) = seat.node.and_then(|from| loads.get_mut(&from)) {
                 *load -= 1;
             }
             loads.entry(best).and_modify(|load| *load += 1);
+            moved.insert(name);
             moves.push(Move { link: name.clone(), side, from_epoch: seat.epoch, to: best, back: false });
         }
     }
@@ -81,7 +92,9 @@ pub fn way_back(name: &Label, link: &Link, liveness: &Liveness) -> Option<Move> 
 mod tests {
     use super::*;
     use crate::cluster::Operation;
+    use crate::cluster::group::Group;
     use crate::cluster::tests::{cluster, label, perform};
+    use syncline_common::definition;
 
     /// Places until nothing moves, and returns the loads of nodes 2 to 5.
     fn settle(cluster: &mut Cluster, up: &[MemberId], down: &[MemberId], mobility: Mobility) -> [usize; 4] {
@@ -109,6 +122,21 @@ mod tests {
         cluster.links.values_mut().for_each(|link| link.definition.workers = vec![label("w5")]);
         assert_eq!(settle(&mut cluster, &[2, 4, 5], &[], Mobility::Free), [1, 0, 0, 1]);
         assert_eq!(settle(&mut cluster, &[2, 4], &[5], Mobility::Free), [1, 0, 0, 1]);
+    }
+
+    #[test]
+    fn members_that_share_a_target_are_gathered_on_a_worker_that_all_may_use_and_move_together() {
+        let mut cluster = cluster(2);
+        assert_eq!(settle(&mut cluster, &[2, 4, 5], &[], Mobility::Tied), [2, 0, 1, 1]);
+        let links = vec![label("l0"), label("l1")];
+        let definition =
+            definition::group::Group { links: links.clone(), sync_interval: Default::default(), global_id: None };
+        cluster.groups.insert(label("g"), Group { sites: vec![links], ..Group::new("g".into(), definition) });
+        cluster.links.get_mut(&label("l1")).unwrap().definition.workers = vec![label("w5")];
+        assert_eq!(settle(&mut cluster, &[2, 4, 5], &[], Mobility::Safe), [2, 0, 0, 2]);
+        cluster.links.get_mut(&label("l1")).unwrap().definition.workers.clear();
+        assert_eq!(settle(&mut cluster, &[2, 4, 5], &[], Mobility::Free), [2, 0, 0, 2]);
+        assert_eq!(settle(&mut cluster, &[2, 4], &[5], Mobility::Tied), [2, 0, 2, 0]);
     }
 
     #[test]

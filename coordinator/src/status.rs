@@ -9,11 +9,13 @@ use syncline_common::control::{ToNode, slot_name};
 use syncline_common::definition::Label;
 use syncline_common::identity::MemberId;
 use syncline_common::report::{Extraction, Import, LinkState, LinkStatus, NodeStatus, Reported, Stage, Status};
+use syncline_common::round::Course;
 use syncline_common::{Fault, Position, Side, lock};
 
 use crate::Coordinator;
 use crate::cluster::{Cluster, Link, Member, role_for};
 use crate::placement::Mobility;
+use crate::sync::group_status;
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A link that is less behind than this counts as caught up.
@@ -35,6 +37,10 @@ impl Reports {
 
     pub fn import(&self, link: &Link) -> Option<&Reported<Import>> {
         self.of(link).1
+    }
+
+    pub fn extraction(&self, link: &Link) -> Option<&Reported<Extraction>> {
+        self.of(link).0
     }
 
     pub fn has_gap(&self, link: &Link) -> bool {
@@ -105,7 +111,12 @@ impl Coordinator {
         };
         let (nodes, people) = cluster.members.iter().map(node).partition(|node| node.role.is_node());
         let links = cluster.links.iter().map(|(name, link)| link_status(&cluster, &reports, name, link)).collect();
-        Status { leader: leads.then(|| self.member.name()), nodes, people, links, groups: Vec::new() }
+        let groups = cluster
+            .groups
+            .iter()
+            .map(|(name, group)| group_status(&cluster, &reports, &self.desks, name, group))
+            .collect();
+        Status { leader: leads.then(|| self.member.name()), nodes, people, links, groups }
     }
 }
 
@@ -123,10 +134,22 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
     let faults =
         |failed: bool| sides.iter().flatten().filter(move |side| side.0 == failed).find_map(|side| side.1.clone());
     let absent = absence(Side::Source, agent.is_some()).or(absence(Side::Target, worker.is_some()));
-    let fault = faults(true).or(worker.and_then(|worker| worker.detail.failure.clone())).or(absent).or(faults(false));
+    let (group, course) = cluster.group_of(name).map(|(group, stored)| (group, &stored.course)).unzip();
+    let shared = match group.zip(course) {
+        Some((_, Course::Failed { member, fault })) if member == name => Some(fault.clone()),
+        Some((group, Course::Failed { member, .. })) => {
+            Some(Fault::GroupFailed { group: group.to_string(), member: member.to_string() })
+        }
+        _ => None,
+    };
+    let failed = shared.or(faults(true));
+    let fault = failed.clone().or(worker.and_then(|worker| worker.detail.failure.clone())).or(absent).or(faults(false));
     let state = match worker {
         _ if link.retiring => LinkState::Stopped,
-        _ if faults(true).is_some() => LinkState::Failed,
+        _ if failed.is_some() => LinkState::Failed,
+        Some(worker) if course == Some(&Course::Paused) && worker.detail.state != LinkState::Copying => {
+            LinkState::Paused
+        }
         Some(worker) => worker.detail.state,
         None if link.running => LinkState::Starting,
         None => LinkState::Stopped,
@@ -150,6 +173,7 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
     LinkStatus {
         name: name.clone(),
         state,
+        group: group.cloned(),
         method: import.method.unwrap_or(link.definition.import.method),
         import_groups: import.groups,
         agent: node(Side::Source).map(|node| node.name),
@@ -170,7 +194,7 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
         changes_per_second: import.changes_per_second,
         replays: import.replays,
         copy: import.copy,
-        remedy: fault.as_ref().and_then(|fault| fault.remedy(name)),
+        remedy: fault.as_ref().and_then(|fault| fault.remedy_in(name, group.map(|group| &**group))),
         error: fault.map(|fault| fault.to_string()),
         notes: [retiring.into_iter().collect(), extraction.notes, import.notes].concat(),
     }

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::{Cluster, Operation, role_for};
 use crate::placement::{self, Liveness, Mobility};
-use crate::{Coordinator, voters};
+use crate::{Coordinator, sync, voters};
 
 const CALL_INTERVAL: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -90,10 +90,11 @@ pub async fn run(coordinator: &Arc<Coordinator>) -> Infallible {
         if coordinator.confirmed().await.is_ok() {
             tracing::debug!("this coordinator leads");
             tokio::select! {
-                never = lead(coordinator) => match never {},
-                never = voters::keep(coordinator) => match never {},
-                () = coordinator.until_leading(false) => {}
-            }
+                            never = lead(coordinator) => match never {},
+                            never = voters::keep(coordinator) => match never {},
+            never = sync::keep(coordinator) => match never {},
+                            () = coordinator.until_leading(false) => {}
+                        }
             *lock(&coordinator.hearing) = Hearing::default();
         }
         tokio::time::sleep(Duration::from_millis(5)).await;

@@ -1,5 +1,6 @@
 //! Asking a link's nodes, wherever the link is placed, and waiting for it to catch up.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -73,17 +74,23 @@ impl Coordinator {
         if cluster.links.is_empty() {
             return Err(Fault::Restart("the cluster has no link yet".into()));
         }
-        let one = async |name: &Label| {
+        let mut links = cluster.named(names)?;
+        let groups: BTreeSet<&Label> = links.iter().filter_map(|name| Some(cluster.group_of(name)?.0)).collect();
+        links.retain(|name| cluster.group_of(name).is_none());
+        let judge = |shown: bool, what: &str, name: &Label, option: &str| match shown || names.is_empty() {
+            true => Ok(()),
+            false => Err(Fault::Refused(format!("{what} {name} is stopped: run `syncline start {option}{name}`"))),
+        };
+        let link = async |name: &Label| {
             let link = &cluster.links[name];
             let shown =
                 link.running && !link.retiring && self.persist(name, |situation| self.pass_mark(situation)).await?;
-            if shown || names.is_empty() {
-                Ok(())
-            } else {
-                Err(Fault::Refused(format!("link {name} is stopped: run `syncline start {name}`")))
-            }
+            judge(shown, "link", name, "")
         };
-        try_join_all(cluster.named(names)?.iter().map(one).collect::<Vec<_>>()).await.map(drop)
+        let group = async |name: &Label| judge(self.wait_for_group(name).await?, "group", name, "--group ");
+        let (links, groups) =
+            (links.iter().map(link).collect::<Vec<_>>(), groups.into_iter().map(group).collect::<Vec<_>>());
+        tokio::try_join!(try_join_all(links), try_join_all(groups)).map(drop)
     }
 
     /// Waits until the link's target shows all that its source has committed. Returns false if the link stops first.

@@ -1,8 +1,9 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use serde::Serialize;
 use syncline_common::control::{Command, ToCoordinator};
-use syncline_common::definition::{Definitions, Label};
+use syncline_common::definition::{Definitions, Label, settings};
 use syncline_common::{Fault, Result, Side};
 
 use crate::control::{Control, PATIENCE};
@@ -48,22 +49,36 @@ pub async fn print_stored(folder: &Path) -> Result<()> {
 }
 
 fn difference(stored: &Definitions, wanted: &Definitions) -> String {
-    let settings = |definitions: &Definitions, name: &Label| definitions.links.get(name).map(|link| link.settings());
+    let lines = [
+        differing("link", "", &stored.links, &wanted.links),
+        differing("group", "--group ", &stored.groups, &wanted.groups),
+    ]
+    .concat();
+    if lines.is_empty() { "nothing changes".into() } else { lines.join("\n") }
+}
+
+/// `option` is how `drop` is told that it is of this kind.
+fn differing<T: Serialize>(
+    kind: &str,
+    option: &str,
+    stored: &BTreeMap<Label, T>,
+    wanted: &BTreeMap<Label, T>,
+) -> Vec<String> {
     let mut lines = Vec::new();
-    for name in BTreeSet::from_iter(stored.links.keys().chain(wanted.links.keys())) {
-        let (before, after) = match (settings(stored, name), settings(wanted, name)) {
+    for name in BTreeSet::from_iter(stored.keys().chain(wanted.keys())) {
+        let (before, after) = match (stored.get(name).map(settings), wanted.get(name).map(settings)) {
             (before, after) if before == after => continue,
             (_, None) => {
-                lines.push(format!("link {name} is not in the file, and stays until `syncline drop {name}`"));
+                lines.push(format!("{kind} {name} is not in the file, and stays until `syncline drop {option}{name}`"));
                 continue;
             }
             (before, Some(after)) => {
-                lines.push(format!("link {name} {}", if before.is_some() { "changes" } else { "is new" }));
+                lines.push(format!("{kind} {name} {}", if before.is_some() { "changes" } else { "is new" }));
                 (before.unwrap_or_default(), after)
             }
         };
         lines.extend(before.iter().filter(|line| !after.contains(line)).map(|line| format!("  - {line}")));
         lines.extend(after.iter().filter(|line| !before.contains(line)).map(|line| format!("  + {line}")));
     }
-    if lines.is_empty() { "nothing changes".into() } else { lines.join("\n") }
+    lines
 }

@@ -21,11 +21,14 @@ pub async fn run(options: Options) -> Result<()> {
             "-- Run this with psql, as a superuser, on the source and on the target. Each runs only its own part.",
         );
     }
-    for (name, link) in options.links.definitions()?.links {
-        let findings = preflight::check(&link, Known::ByBothSides).await;
+    let definitions = options.links.definitions()?;
+    let of_groups = preflight::check_groups(&definitions).await;
+    for name in definitions.links.keys() {
+        let mut findings = preflight::check(&definitions, name, Known::ByBothSides).await;
+        findings.unmet.extend(of_groups.iter().filter(|(member, _)| member == name).map(|(_, unmet)| unmet.clone()));
         (problems, unchecked) = (problems + findings.unmet.len(), unchecked + findings.faults.len());
-        findings.faults.iter().for_each(|fault| print::fault(&fault.clone().in_link(&name)));
-        print::out(if options.sql { script(&name, &findings) } else { report(&name, &findings) });
+        findings.faults.iter().for_each(|fault| print::fault(&fault.clone().in_link(name)));
+        print::out(if options.sql { script(name, &findings) } else { report(name, &findings) });
     }
     match (problems, unchecked) {
         (0, 0) => Ok(()),

@@ -1,28 +1,42 @@
 use std::path::Path;
 
-use syncline_common::control::Command;
-use syncline_common::definition::{Definitions, Label};
+use syncline_common::control::{Command, GroupCommand};
+use syncline_common::definition::Definitions;
 use syncline_common::{Fault, Result};
 
+use super::Subject;
 use crate::control::{Consent, Control};
 use crate::local::LocalCluster;
 use crate::print;
 
 #[derive(clap::Args)]
 pub struct Options {
-    link: Label,
+    #[command(flatten)]
+    subject: Subject,
     /// Forget the link even if one of its databases cannot be cleaned up
-    #[arg(long)]
+    #[arg(long, conflicts_with = "group")]
     force: bool,
     #[command(flatten)]
     consent: Consent,
 }
 
-pub async fn run(Options { link, force, consent }: Options, folder: &Path) -> Result<()> {
-    consent.obtain(&format!(
-        "This removes the slot, the publication and the queues of link {link}, and gives the source's tables their own \
-         replica identities back.\nThe target keeps its tables, and changes that are not yet imported are lost to it."
-    ))?;
+pub async fn run(Options { subject, force, consent }: Options, folder: &Path) -> Result<()> {
+    let what = subject
+        .group
+        .iter()
+        .map(|group| format!("group {group}"))
+        .chain(subject.link.iter().map(|link| format!("link {link}")))
+        .collect::<String>();
+    consent.obtain(&match subject.group {
+        Some(_) => {
+            format!("This forgets {what}. Its members go on alone, so readers may see part of a global transaction.")
+        }
+        None => format!(
+            "This removes the slot, the publication and the queues of {what}, and gives the source's tables their own \
+         replica identities back.\nThe target keeps its tables, and changes that are not yet imported are lost to it. \
+         If the link is in a synchronous group, that is stopped."
+        ),
+    })?;
     // The folder of a `run` that has been stopped is served just for this.
     let mut stopped = match LocalCluster::made(folder)? {
         true => LocalCluster::open(folder)
@@ -34,9 +48,10 @@ pub async fn run(Options { link, force, consent }: Options, folder: &Path) -> Re
     if let Some(cluster) = &mut stopped {
         cluster.serve(Definitions::default()).await?;
     }
-    let outcome = Control::new(folder).command(Command::Drop { link: link.clone(), force }).await;
+    let outcome =
+        Control::new(folder).command(subject.command(GroupCommand::Drop, |link| Command::Drop { link, force })).await;
     if let Some(cluster) = stopped {
         cluster.close().await;
     }
-    outcome.map(|()| print::out(format_args!("dropped link {link}")))
+    outcome.map(|()| print::out(format_args!("dropped {what}")))
 }

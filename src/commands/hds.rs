@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use syncline_common::control::{Command as Request, When};
+use syncline_common::control::{Command as Request, GroupCommand, Manner, When};
 use syncline_common::definition::Label;
 use syncline_common::definition::import::{Code, Method};
-use syncline_common::report::{Counts, LinkStatus};
+use syncline_common::report::{Counts, LinkStatus, Status};
 use syncline_common::{Fault, Result};
 
 use super::one_of;
@@ -17,6 +17,7 @@ use crate::print;
 pub enum Mode {
     Import(Method),
     Pause { at_event: bool },
+    Start,
 }
 
 #[derive(clap::Subcommand)]
@@ -32,6 +33,9 @@ pub enum Command {
         /// With -i, discard changes that are not imported
         #[arg(short, requires = "initial")]
         force: bool,
+        /// Have a synchronous group's members run alone, from its next start until it is initialized
+        #[arg(short = 'c', value_name = "GROUP", conflicts_with = "initial")]
+        disable: Option<Label>,
         #[command(flatten)]
         consent: Consent,
     },
@@ -47,8 +51,10 @@ pub enum Command {
     Hdsrfctl {
         #[arg(short = 'd')]
         link: Option<Label>,
-        #[arg(short, value_parser = one_of([
-            ("trn", Mode::Import(Method::Transaction)),
+        /// A synchronous group, which takes `-m start` and `-m immediate`
+        #[arg(short, conflicts_with = "link")]
+        group: Option<Label>,
+        #[arg(short, value_parser = one_of([ ("start", Mode::Start), ("trn", Mode::Import(Method::Transaction)),
             ("tbl", Mode::Import(Method::Table)),
             ("spd", Mode::Pause { at_event: true }),
             ("immediate", Mode::Pause { at_event: false }),
@@ -76,15 +82,34 @@ pub enum Command {
 pub async fn run(command: Command, folder: &Path) -> Result<()> {
     let mut control = Control::new(folder);
     let request = match command {
-        Command::Hdsstart { initial, links, force, consent } => super::start::request(links, initial, force, &consent)?,
+        Command::Hdsstart { disable: Some(group), .. } => Request::Group { group, command: GroupCommand::Disable },
+        Command::Hdsstart { initial, links, force, consent, disable: None } => {
+            super::start::request(links, initial, force, &consent)?
+        }
         Command::Hdsstop { when, seconds } => {
             let reception = seconds.map(|seconds| Duration::from_secs(seconds.into()));
-            Request::Stop { links: Vec::new(), when: when.unwrap_or(When::Drained), reception }
+            Request::Stop {
+                links: Vec::new(),
+                manner: Manner { when: when.unwrap_or(When::Drained), reception, syncs: false },
+            }
         }
-        Command::Hdsrfctl { link, mode: Mode::Import(method) } => {
+        Command::Hdsrfctl { group: Some(group), mode, .. } => {
+            let command = match mode {
+                Mode::Start => GroupCommand::Start,
+                Mode::Pause { at_event: false } => GroupCommand::Stop(Manner::of(When::Immediate)),
+                _ => {
+                    return Err(Fault::Usage(
+                        "a group takes `-m start` and `-m immediate`: its members' method never changes".into(),
+                    ));
+                }
+            };
+            Request::Group { group, command }
+        }
+        Command::Hdsrfctl { link, mode: Mode::Start, .. } => Request::Start { links: vec![control.link(link).await?] },
+        Command::Hdsrfctl { link, mode: Mode::Import(method), .. } => {
             Request::Resume { link: control.link(link).await?, method: Some(method) }
         }
-        Command::Hdsrfctl { link, mode: Mode::Pause { at_event } } => {
+        Command::Hdsrfctl { link, mode: Mode::Pause { at_event }, .. } => {
             Request::Pause { link: control.link(link).await?, at_event }
         }
         Command::Hdeevent { link, number, code } => Request::Event {
@@ -92,9 +117,17 @@ pub async fn run(command: Command, folder: &Path) -> Result<()> {
             code: number.or(code).expect("one of the two is required"),
         },
         Command::Hdsstate { link } => {
-            let mut links = control.status().await?.links;
+            let Status { mut links, groups, .. } = control.status().await?;
             links.retain(|one| link.as_ref().is_none_or(|name| one.name == *name));
             links.iter().for_each(|link| print::out(state(link)));
+            for group in groups.iter().filter(|group| links.iter().any(|link| group.links.contains(&link.name))) {
+                let point = group.sync_point.map_or("-".into(), |number| number.to_string());
+                print::out(format_args!(
+                    "group {}\n  state           {}\n  sync point      {point}",
+                    group.name,
+                    print::word(&group.state)
+                ));
+            }
             return link
                 .filter(|_| links.is_empty())
                 .map_or(Ok(()), |name| Err(Fault::Usage(format!("there is no link named {name}"))));

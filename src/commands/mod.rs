@@ -19,7 +19,26 @@ pub mod token;
 pub mod wait;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use syncline_common::control::{Command, GroupCommand};
+use syncline_common::definition::Label;
 use tokio::signal::unix::{SignalKind, signal};
+
+/// One link, or one group.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct Subject {
+    link: Option<Label>,
+    /// A synchronous group, in place of a link
+    #[arg(long)]
+    group: Option<Label>,
+}
+
+impl Subject {
+    fn command(&self, for_group: GroupCommand, for_link: impl FnOnce(Label) -> Command) -> Command {
+        let of_group = self.group.clone().map(|group| Command::Group { group, command: for_group });
+        of_group.or_else(|| self.link.clone().map(for_link)).expect("one of the two is required")
+    }
+}
 
 /// Parses an argument that is one of some words.
 fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(

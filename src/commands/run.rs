@@ -32,7 +32,7 @@ pub fn main_link(source: String, target: String) -> Result<Definitions> {
     let database =
         |flag: &str, text: String| Database::try_from(text).map_err(|cause| Fault::Usage(format!("--{flag}: {cause}")));
     let link = Link::between(database("source", source)?, database("target", target)?);
-    Ok(Definitions { links: [("main".parse().expect("it is a name"), link)].into() })
+    Ok(Definitions { links: [("main".parse().expect("it is a name"), link)].into(), ..Definitions::default() })
 }
 
 impl Options {
@@ -63,16 +63,24 @@ pub async fn serve(cluster: &mut LocalCluster, mut definitions: Definitions, sho
             "this data folder also holds link {name}, whose slot keeps the source's log: {remedy}"
         )));
     }
-    for (name, link) in &mut definitions.links {
-        // This process is the only node that there is.
-        (link.agents, link.workers) = Default::default();
+    // This process is the only node that there is.
+    definitions.links.values_mut().for_each(|link| (link.agents, link.workers) = Default::default());
+    for (name, link) in &definitions.links {
         let stored = cluster.stored.get(name);
         let notes = match stored.filter(|stored| stored.established) {
             Some(stored) => preflight::confirm_same(link, &stored.definition, &stored.id).await.map(|()| Vec::new()),
             None if stored.is_some_and(|stored| stored.initialized) => Ok(Vec::new()),
-            None => preflight::check(link, Known::As(stored.map_or("", |stored| &stored.id))).await.into_result(),
+            None => preflight::check(&definitions, name, Known::As(stored.map_or("", |stored| &stored.id)))
+                .await
+                .into_result(),
         };
         notes.map_err(|fault| fault.in_link(name))?.iter().for_each(|note| tracing::info!(link = %name, "{note}"));
+    }
+    let fresh = |name: &Label| cluster.stored.get(name).is_none_or(|stored| !stored.established);
+    if definitions.links.keys().any(fresh)
+        && let Some((member, unmet)) = preflight::check_groups(&definitions).await.into_iter().next()
+    {
+        return Err(Fault::Unmet(vec![unmet]).in_link(&member));
     }
     let (coordinator, mut working) =
         (cluster.coordinator.clone(), definitions.links.keys().cloned().collect::<Vec<_>>());

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use syncline_common::Result;
-use syncline_common::control::Command;
+use syncline_common::control::{Command, GroupCommand};
 use syncline_common::definition::Label;
 use syncline_common::pg::quote;
 
@@ -12,6 +12,9 @@ pub struct Options {
     /// The links to start [default: all]
     #[arg(value_name = "LINK")]
     links: Vec<Label>,
+    /// Start a synchronous group
+    #[arg(long, conflicts_with = "links")]
+    group: Option<Label>,
     /// Forget where they were, and copy their sources again
     #[arg(long)]
     init: bool,
@@ -33,6 +36,12 @@ pub fn request(links: Vec<Label>, init: bool, force: bool, consent: &Consent) ->
     Ok(Command::Initialize { links, force })
 }
 
-pub async fn run(Options { links, init, force, consent }: Options, folder: &Path) -> Result<()> {
-    Control::new(folder).command(request(links, init, force, &consent)?).await
+pub async fn run(Options { links, group, init, force, consent }: Options, folder: &Path) -> Result<()> {
+    let mut control = Control::new(folder);
+    let command = match group {
+        Some(group) if init => request(control.members(&group).await?, init, force, &consent)?,
+        Some(group) => Command::Group { group, command: GroupCommand::Start },
+        None => request(links, init, force, &consent)?,
+    };
+    control.command(command).await
 }

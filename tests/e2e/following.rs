@@ -181,6 +181,6 @@ fn status_counts_changes_and_the_log_can_be_json() {
 fn the_demo_ends_by_itself_with_both_sides_equal() {
     assert_has(
         &Node::new().ok(&["demo", "--duration", "1s"]),
-        &["100000 accounts holding 100000000", "Both sides are equal."],
+        &["100000 accounts holding 100000000", "Both sides are equal.", "a total of 2000000 at every one"],
     );
 }

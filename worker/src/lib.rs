@@ -2,12 +2,14 @@
 
 mod apply;
 mod copy;
+mod group;
 mod import;
 mod inspect;
 mod progress;
 mod receive;
 mod target;
 
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::de::DeserializeOwned;
@@ -21,7 +23,8 @@ use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side};
 use tokio::sync::watch;
 
-use self::apply::{Applied, Applier, Bounds};
+use self::apply::{Applied, Applier, Bounds, Connection};
+pub use self::group::prepared::check_two_phase;
 use self::import::lookahead::Restart;
 use self::progress::Progress;
 pub use self::target::check::{Findings, check};
@@ -36,6 +39,7 @@ struct Shared {
     progress: watch::Sender<Progress>,
     /// A restart event that was seen between sessions, until one has stored its effect.
     restart: Mutex<Option<Restart>>,
+    member: group::Member,
 }
 
 impl Shared {
@@ -69,13 +73,14 @@ impl Shared {
     /// Has a session apply one batch, and counts it.
     async fn batch(
         &self,
+        connection: &mut Connection,
         applier: &mut Applier,
         bounds: &Bounds,
         act: impl FnOnce(&[Code], Position) -> String,
     ) -> Result<Applied> {
         let group = applier.group();
         self.progress.send_if_modified(|progress| progress.busy.insert(group, std::time::Instant::now()).is_some());
-        let outcome = applier.batch(bounds, act).await;
+        let outcome = applier.batch(connection, bounds, act).await;
         // Nobody is woken for this: the caller goes on to publish the position.
         self.progress.send_if_modified(|progress| {
             progress.busy.remove(&group);
@@ -128,8 +133,8 @@ impl Service for Worker {
     type Report = Import;
 
     fn new(context: Arc<Context>) -> Self {
-        let (queue, progress, restart) = Default::default();
-        Self(Arc::new(Shared { context, queue, progress, restart }))
+        let (queue, progress, restart, member) = Default::default();
+        Self(Arc::new(Shared { context, queue, progress, restart, member }))
     }
 
     async fn work(&self) -> Fault {
@@ -138,11 +143,12 @@ impl Service for Worker {
             Ok(queue) => shared.queue.get_or_init(|| queue),
             Err(fault) => return fault,
         };
-        tokio::select! {
-            fault = queue.clone().keep() => fault,
-            fault = import::run(shared, queue) => fault,
-            fault = shared.receive(queue) => fault,
-        }
+        let grouped = context.assignment().group.is_some();
+        tokio::select! { fault = queue.clone().keep() => fault,
+        fault = import::run(shared, queue), if !grouped => fault,
+        fault = group::attend(shared, queue), if grouped => fault,
+                    fault = shared.receive(queue) => fault,
+                }
     }
 
     fn is_leaders(_: &ToWorker) -> bool {
@@ -161,12 +167,18 @@ impl Service for Worker {
         }
     }
 
+    async fn converse(members: Vec<&Self>, stream: &mut Stream) -> Result<Infallible> {
+        group::converse(members.iter().map(|member| member.0.clone()).collect(), stream).await
+    }
+
     fn report(&self) -> Import {
         let (queue, applied) = (self.0.queue.get(), self.0.progress.borrow().applied);
         let extent = queue.map(|queue| queue.extent()).unwrap_or_default();
         let drained =
             queue.zip(applied).is_some_and(|(queue, at)| extent.covers(at) && queue.first_commit_after(at).is_none());
-        self.0.progress.borrow().report(extent, drained)
+        let (report, link) = (self.0.progress.borrow().report(extent, drained), self.0.context.assignment());
+        // A member's orders are in force as soon as its node has them.
+        Import { obeyed: if link.group.is_some() { link.last_order() } else { report.obeyed }, ..report }
     }
 
     async fn undo(context: &Context) -> Result<()> {

@@ -22,6 +22,7 @@ pub struct Progress {
     /// The target's position, once it has been read.
     pub applied: Option<Position>,
     pub durable: Durable,
+    pub sync_point: Option<u64>,
     pub counts: Counts,
     pub replays: u64,
     pub copy: Option<CopyProgress>,
@@ -40,6 +41,7 @@ pub struct Progress {
     pub busy: BTreeMap<Option<usize>, Instant>,
     pub last_work: Option<Instant>,
     pub lock_waits: Vec<String>,
+    pub ignored_event: Option<String>,
     deadlock: Option<(Instant, String)>,
     /// Changes committed lately, gathered by tenths of the window.
     recent: VecDeque<(Instant, u64)>,
@@ -87,6 +89,7 @@ impl Progress {
         Import {
             state: self.state,
             applied: self.applied,
+            sync_point: self.sync_point,
             received: queue.through(),
             drained,
             queue_bytes: queue.bytes,
@@ -98,6 +101,7 @@ impl Progress {
                 .lock_waits
                 .iter()
                 .chain(deadlock)
+                .chain(&self.ignored_event)
                 .chain(&self.notes)
                 .cloned()
                 .chain(queue.note("import"))

@@ -1,24 +1,44 @@
 //! The one decoder: pgoutput's messages in, frames out. Both gears feed it.
+//!
+//! A group's member is also sent prepared transactions. Their rows are parked, and go into the frames at COMMIT PREPARED,
+//! so the stream stays in commit order and never holds anything that is not committed.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use syncline_common::change::{Begin, Change, Form, Name, Record, Row, SentColumn, Shape, Value};
+use syncline_common::change::{Begin, Change, Event, Form, Name, Record, Row, SentColumn, Shape, Value};
 use syncline_common::codec::{self, Fields, Malformed};
-use syncline_common::frame::Builder;
-use syncline_common::pg::Message;
+use syncline_common::frame::{Builder, Parked, Shapes};
 use syncline_common::pg::types::Types;
+use syncline_common::pg::{Message, quote};
 use syncline_common::{Fault, Position, Side};
 
 /// From the Unix epoch to PostgreSQL's.
 pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 /// What to ask pgoutput for. It has one switch for all columns, so one type that cannot travel in binary means text.
+#[derive(Clone, Default)]
 pub struct Dialect {
     pub link: String,
     pub publication: String,
     pub binary: bool,
     pub types: Types,
+    /// Asking for this changes a slot for good, so it is asked only of temporary copies. Such a copy sends whatever was
+    /// prepared before its start once that is committed, so the link's own slot need not be held back for it.
+    pub two_phase: bool,
+    /// Where large prepared transactions are parked.
+    pub folder: PathBuf,
+}
+
+impl Dialect {
+    /// pgoutput's options, each as `write` puts its name and its value.
+    pub fn options(&self, write: impl Fn(&str, &str) -> String) -> String {
+        let (version, binary) = (if self.two_phase { "3" } else { "1" }, self.binary.to_string());
+        let options = [("proto_version", version), ("publication_names", &self.publication), ("binary", &binary)];
+        let options = options.into_iter().chain(self.two_phase.then_some(("two_phase", "on")));
+        quote::join(options.map(|(name, value)| write(name, value)), ", ")
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -45,11 +65,23 @@ pub struct Decoder {
     relations: HashMap<u32, Relation>,
     /// Inside a transaction that the starting position already covers.
     skipping: bool,
+    /// Prepared transactions by their xids, each with the position of its PREPARE.
+    parked: HashMap<u32, (Position, Parked)>,
+    /// The one that is being sent.
+    preparing: Option<Parked>,
+    /// The one that is being replayed, and the end of its commit.
+    committing: Option<(Parked, Position)>,
 }
 
 impl Decoder {
     pub fn new(dialect: Arc<Dialect>, after: Position) -> Self {
-        Self { builder: Builder::new(after), dialect, relations: HashMap::default(), skipping: false }
+        let (relations, skipping, parked, preparing, committing) = Default::default();
+        Self { builder: Builder::new(after), dialect, relations, skipping, parked, preparing, committing }
+    }
+
+    /// Goes on with another stretch of the same slot.
+    pub fn restart_at(&mut self, after: Position) {
+        self.builder = Builder::new(after);
     }
 
     /// Version 18 only warns of a missing publication, and then sends nothing.
@@ -61,6 +93,7 @@ impl Decoder {
         Ok(())
     }
 
+    /// `replay` must come after each message.
     #[inline]
     pub fn feed(&mut self, message: &[u8]) -> Result<(), Stumble> {
         let mut fields = Fields(message);
@@ -75,13 +108,16 @@ impl Decoder {
                 Record::Commit { end: Position(fields.u64()?) }
             }
             b'R' => return self.relation(fields),
+            tag @ (b'b' | b'P' | b'K' | b'r') => return self.phase(tag, fields),
             // Origins and type names are of no use here. Version 18 may abort a stream that it never started.
             b'O' | b'Y' | b'A' => return Ok(()),
             _ if self.skipping => return Ok(()),
             tag @ (b'I' | b'U' | b'D') => {
                 let (table, change) = (fields.u32()?, change(tag, &mut fields)?);
                 match (self.relations.get(&table).ok_or(UNDESCRIBED)?, change) {
-                    (Relation::Table(shape), change) => Record::Change { shape: self.builder.place(shape), change },
+                    (Relation::Table(shape), change) => {
+                        Record::Change { shape: shapes_of(&mut self.preparing, &mut self.builder).place(shape), change }
+                    }
                     (Relation::Events, Change::Insert { new }) => return self.event(new),
                     (Relation::Events, _) => return Ok(()),
                 }
@@ -90,14 +126,64 @@ impl Decoder {
                 let (count, _options, mut shapes) = (fields.u32()?, fields.u8()?, Vec::new());
                 for _ in 0..count {
                     if let Relation::Table(shape) = self.relations.get(&fields.u32()?).ok_or(UNDESCRIBED)? {
-                        shapes.push(self.builder.place(shape));
+                        shapes.push(shapes_of(&mut self.preparing, &mut self.builder).place(shape));
                     }
                 }
                 Record::Truncate { shapes }
             }
             _ => return Err(Malformed("pgoutput sent a message of no known kind").into()),
         };
-        if self.skipping { Ok(()) } else { Ok(self.builder.push(&record)?) }
+        self.push(&record)
+    }
+
+    #[inline]
+    fn push(&mut self, record: &Record<'_>) -> Result<(), Stumble> {
+        match &mut self.preparing {
+            Some(parked) => Ok(parked.push(record, &self.dialect.folder)?),
+            None if self.skipping => Ok(()),
+            None => Ok(self.builder.push(record)?),
+        }
+    }
+
+    /// A message of two-phase commit. A transaction with no changes may be committed without ever having been sent.
+    fn phase(&mut self, tag: u8, mut fields: Fields<'_>) -> Result<(), Stumble> {
+        if tag == b'b' {
+            (self.preparing, self.skipping) = (Some(Parked::default()), false);
+            return Ok(());
+        }
+        let (_flags, start, end) = (fields.u8()?, Position(fields.u64()?), Position(fields.u64()?));
+        if tag == b'r' {
+            fields.u64()?;
+        }
+        let (unix_micros, xid) = ((fields.u64()? as i64).saturating_add(EPOCH_MICROS), fields.u32()?);
+        if tag == b'P' {
+            self.parked.insert(xid, (start, self.preparing.take().unwrap_or_default()));
+            return Ok(());
+        }
+        let ((prepared, parked), id) = (self.parked.remove(&xid).unwrap_or_default(), fields.text()?.into());
+        let (commit, event, parked) = match tag {
+            b'K' => (start, Event::Branch { id, prepared }, parked),
+            // It is not told where a rollback's record starts.
+            _ => (Position(end.0.saturating_sub(1)), Event::RolledBack { id }, Parked::default()),
+        };
+        if commit >= self.builder.position() {
+            self.builder.push(&Record::Begin(Begin { commit, unix_micros }))?;
+            self.builder.push(&Record::Event(event.into()))?;
+            self.committing = Some((parked, end));
+        }
+        Ok(())
+    }
+
+    /// Goes on with a prepared transaction that has just been committed. Returns whether it must be called again,
+    /// after the builder's frames have been taken.
+    #[inline]
+    pub fn replay(&mut self) -> Result<bool, Stumble> {
+        let Some((parked, end)) = &mut self.committing else { return Ok(false) };
+        if !parked.replay(&mut self.builder, &self.dialect.folder)? {
+            self.builder.push(&Record::Commit { end: *end })?;
+            self.committing = None;
+        }
+        Ok(self.committing.is_some())
     }
 
     fn event(&mut self, row: Row<'_>) -> Result<(), Stumble> {
@@ -107,7 +193,7 @@ impl Decoder {
             return Ok(());
         }
         let event = serde_json::from_slice(values[2].bytes().unwrap_or_default());
-        Ok(self.builder.push(&Record::Event(event.map_err(|_| Malformed("a row in syncline.events is no event"))?))?)
+        self.push(&Record::Event(event.map_err(|_| Malformed("a row in syncline.events is no event"))?))
     }
 
     fn relation(&mut self, mut fields: Fields<'_>) -> Result<(), Stumble> {
@@ -129,6 +215,11 @@ impl Decoder {
         self.relations.insert(table, Relation::Table(codec::encode(&shape).into()));
         Ok(())
     }
+}
+
+#[inline]
+fn shapes_of<'a>(preparing: &'a mut Option<Parked>, builder: &'a mut Builder) -> &'a mut Shapes {
+    preparing.as_mut().map_or(&mut builder.shapes, |parked| &mut parked.shapes)
 }
 
 const UNDESCRIBED: Malformed = Malformed("pgoutput sent a change to a table that it had not described");
@@ -160,7 +251,7 @@ mod tests {
     const MOVE: &[u8] = b"U\0\0\0\x07K\0\x01t\0\0\0\x011N\0\x01t\0\0\0\x012";
 
     fn decoder(binary: bool) -> Decoder {
-        let dialect = Dialect { link: "l".into(), publication: "p".into(), binary, types: Types::default() };
+        let dialect = Dialect { binary, folder: std::env::temp_dir(), ..Dialect::default() };
         Decoder::new(Arc::new(dialect), Position(100))
     }
 
@@ -182,6 +273,38 @@ mod tests {
         let expected =
             [Record::Begin(begin), Record::Change { shape: 0, change }, Record::Commit { end: Position(108) }];
         assert_eq!(std::iter::from_fn(|| records.read().unwrap()).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn a_prepared_transaction_of_any_length_takes_its_place_at_its_commit() {
+        const CHANGES: usize = 40_000;
+        let phase =
+            |tag: &[u8], at: u64| [tag, b"\0", &at.to_be_bytes(), &(at + 8).to_be_bytes(), &[0; 12], b"x\0"].concat();
+        let (mut decoder, mut frames) = (decoder(false), Vec::new());
+        let prepare =
+            [b"b".into(), RELATION.into()].into_iter().chain(vec![MOVE.to_vec(); CHANGES]).chain([phase(b"P", 50)]);
+        for message in prepare.chain(transaction(200)).chain([phase(b"K", 300)]) {
+            decoder.feed(&message).unwrap();
+            while decoder.replay().unwrap() {
+                frames.extend(decoder.builder.take());
+            }
+        }
+        let rest = decoder.builder.take();
+        assert!(rest.len() <= 2, "it was not replayed in pieces");
+        let (mut commit, mut seen) = (0, std::collections::BTreeMap::<u64, (usize, Vec<Event>)>::new());
+        for body in frames.iter().chain(&rest).map(|frame| frame.open().unwrap()) {
+            let mut records = body.contents().unwrap().1;
+            while let Some(record) = records.read().unwrap() {
+                match record {
+                    Record::Begin(begin) => commit = begin.commit.0,
+                    Record::Change { .. } => seen.entry(commit).or_default().0 += 1,
+                    Record::Event(event) => seen.entry(commit).or_default().1.push(*event),
+                    _ => {}
+                }
+            }
+        }
+        let branch = Event::Branch { id: "x".into(), prepared: Position(50) };
+        assert_eq!(Vec::from_iter(seen), [(200, (1, vec![])), (300, (CHANGES, vec![branch]))]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ mod witness;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use syncline_common::pg::types::Types;
 use syncline_common::pg::{Sql, Wire};
@@ -23,6 +23,8 @@ use crate::source::slot::{self, Reading};
 
 /// How often the slot is moved while nothing streams from it. Each move costs the source a pass over the log.
 const ADVANCE_INTERVAL: Duration = Duration::from_secs(5);
+/// An old open transaction makes those passes long, so they take no more than one part in this many of the time.
+const ADVANCE_SHARE: u32 = 20;
 
 /// What both gears work with.
 struct Extraction {
@@ -62,7 +64,7 @@ async fn turn(shared: &Arc<Shared>, queue: &Arc<Queue>, setbacks: &mut u32) -> R
     context.lease().join(&mut wire).await?;
     let reading = Reading::take(&mut wire, &assignment).await?;
     let position = queue.drop_unfinished()?.unwrap_or_default();
-    let mut confirmed = reading.sound(&assignment, Some(position))?;
+    let confirmed = reading.sound(&assignment, Some(position))?;
     if confirmed > position {
         return Err(Fault::Restart("the slot has moved past the queue".into()).into());
     }
@@ -71,9 +73,8 @@ async fn turn(shared: &Arc<Shared>, queue: &Arc<Queue>, setbacks: &mut u32) -> R
     context.recovered("extraction");
 
     let restart = reading.slot.as_ref().and_then(|slot| slot.restart).unwrap_or(confirmed);
-    let done = CancellationToken::new();
+
     let catch_up = async {
-        let _done = done.drop_guard_ref();
         queue.room().await;
         if gears::ranges_pay(reading.flushed.bytes_since(position), position.bytes_since(restart)) {
             *lock(&shared.gear) = Gear::Ranges;
@@ -86,25 +87,47 @@ async fn turn(shared: &Arc<Shared>, queue: &Arc<Queue>, setbacks: &mut u32) -> R
         }
         Ok::<_, Stumble>(())
     };
-    let keep_slot = async {
+    let confirmed = keeping_slot(&extraction, &mut wire, confirmed, catch_up).await?;
+
+    *lock(&shared.gear) = Gear::Stream;
+    let position: Position = queue.drop_unfinished()?.unwrap_or_default();
+    if !extraction.dialect.two_phase {
+        stream::follow(&extraction, &mut wire, position, confirmed, *setbacks).await?;
+        return release_slot(wire).await;
+    }
+    let from_copy = async {
+        let mut wire = context.server()?.replication().await?;
+        context.lease().join(&mut wire).await?;
+        stream::follow(&extraction, &mut wire, position, confirmed, *setbacks).await?;
+        release_slot(wire).await
+    };
+    keeping_slot(&extraction, &mut wire, confirmed, from_copy).await.map(drop)
+}
+
+/// Moves the link's slot on from `confirmed` while `work` reads from copies of it. Returns where it has got to.
+async fn keeping_slot(
+    Extraction { shared, queue, dialect }: &Extraction,
+    wire: &mut Wire,
+    mut confirmed: Position,
+    work: impl Future<Output = Result<(), Stumble>>,
+) -> Result<Position, Stumble> {
+    let done = CancellationToken::new();
+    let keep = async {
+        let mut pause = ADVANCE_INTERVAL;
         loop {
-            let last = tokio::time::timeout(ADVANCE_INTERVAL, done.cancelled()).await.is_ok();
-            let safe = slot::confirmable(shared, queue, confirmed);
+            let last = tokio::time::timeout(pause, done.cancelled()).await.is_ok();
+            let (safe, began) = (slot::confirmable(shared, queue, confirmed), Instant::now());
             // Also at the end, because the stream would reread the same log at several times the cost.
             if safe > confirmed {
-                slot::advance(&mut wire, &slot::name(&assignment), safe).await?;
-                confirmed = safe;
+                slot::advance(wire, &dialect.publication, safe).await?;
+                (confirmed, pause) = (safe, ADVANCE_INTERVAL.max(began.elapsed() * ADVANCE_SHARE));
             }
             if last {
-                return Ok(());
+                return Ok(confirmed);
             }
         }
     };
-    tokio::try_join!(catch_up, keep_slot)?;
-    *lock(&shared.gear) = Gear::Stream;
-    let position: Position = queue.drop_unfinished()?.unwrap_or_default();
-    stream::follow(&extraction, &mut wire, position, confirmed, *setbacks).await?;
-    release_slot(wire).await
+    tokio::try_join!(async { work.await.map(|()| done.cancel()) }, keep).map(|((), confirmed)| confirmed)
 }
 
 /// Ends the stream in good order, so that the slot is free for the next turn.
@@ -125,5 +148,6 @@ async fn dialect(shared: &Shared) -> Result<Arc<Dialect>> {
     ids.extend(lock(&shared.types_met).iter());
     let types = Types::load(&mut client, ids.clone()).await?;
     let binary = ids.iter().all(|id| types.binary_as(*id).is_some());
-    Ok(Arc::new(Dialect { link: assignment.id.clone(), publication, binary, types }))
+    let (two_phase, folder) = (assignment.group.is_some(), shared.context.folder.clone());
+    Ok(Arc::new(Dialect { link: assignment.id.clone(), publication, binary, types, two_phase, folder }))
 }

@@ -48,7 +48,9 @@ struct Lane {
 /// Reads ranges until the link is caught up. Returns why it gave up, if it did so sooner.
 pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64) -> Result<Option<String>, Stumble> {
     // Half the cores are left to the stages that follow.
-    let count = (cores() / 2).clamp(1, MAX_LANES).min((free_slots - SPARE_SLOTS).max(0) as usize);
+    // What one lane has parked, another could not commit.
+    let most = if extraction.dialect.two_phase { 1 } else { MAX_LANES };
+    let count = (cores() / 2).clamp(1, most).min((free_slots - SPARE_SLOTS).max(0) as usize);
     if count == 0 {
         return Ok(Some("no replication slot is spare for faster decoding: raise max_replication_slots".into()));
     }
@@ -137,22 +139,19 @@ async fn work(
 ) -> Result<(), Stumble> {
     let mut wire = shared.context.server()?.wire().await?;
     shared.context.lease().join(&mut wire).await?;
-    let name = &dialect.publication;
-    let copy = format!(
-        "SET work_mem = '64MB';
-         SELECT slot_name::text FROM pg_copy_logical_replication_slot('{name}', ('{name}_' || pg_backend_pid())::name, true)"
-    );
-    let slot = wire.value(&copy, &[]).await?.unwrap_or_default();
-    let mut reached = None;
+    wire.run("SET work_mem = '64MB'").await?;
+    let slot = slot::copy(&mut wire, &dialect.publication).await?;
+    let (mut reached, mut decoder) = (None, Decoder::new(dialect.clone(), Position::default()));
     while let Some(range) = ranges.recv().await {
         if reached != Some(range.start) {
             slot::advance(&mut wire, &slot, range.start).await?;
         }
         wire.start(&query(&dialect, "get", &slot, range.end)).await?;
-        let pass_on = async |frame| {
+        let send = async |frame| {
             results.send(Output::Frame(frame)).await.map_err(|_| Fault::Restart("the lane has ended".into()))
         };
-        let message_bytes = read(&mut wire, Decoder::new(dialect.clone(), range.start), range.end, pass_on).await?;
+        decoder.restart_at(range.start);
+        let message_bytes = read(&mut wire, &mut decoder, range.end, send).await?;
         let reread_bytes = range.end.bytes_since(slot::advance(&mut wire, &slot, range.end).await?);
         let found = Yield { log_bytes: range.end.bytes_since(range.start), message_bytes, reread_bytes };
         tracing::debug!(?range, ?found, "read a range");
@@ -164,8 +163,7 @@ async fn work(
 
 /// The COPY that reads a slot's changes up to `end`, by `get` or by `peek`.
 pub fn query(dialect: &Dialect, verb: &str, slot: &str, end: Position) -> String {
-    let options =
-        format!("'proto_version', '1', 'publication_names', '{}', 'binary', '{}'", dialect.publication, dialect.binary);
+    let options = dialect.options(|name, value| format!("'{name}', '{value}'"));
     format!(
         "COPY (SELECT data FROM pg_logical_slot_{verb}_binary_changes('{slot}', '{end}', NULL, {options})) TO STDOUT (FORMAT binary)"
     )
@@ -174,7 +172,7 @@ pub fn query(dialect: &Dialect, verb: &str, slot: &str, end: Position) -> String
 /// Decodes that COPY, and returns its size.
 pub async fn read(
     wire: &mut Wire,
-    mut decoder: Decoder,
+    decoder: &mut Decoder,
     end: Position,
     mut each: impl AsyncFnMut(Frame) -> Result<()>,
 ) -> Result<u64, Stumble> {
@@ -190,6 +188,9 @@ pub async fn read(
                     }
                     if row.u16()? == 1 {
                         decoder.feed(row.counted()?)?;
+                        while decoder.replay()? {
+                            pass_on(decoder, &mut each).await?;
+                        }
                     }
                 }
                 b'N' => decoder.notice(&message)?,
@@ -201,9 +202,14 @@ pub async fn read(
                 _ => {}
             }
         }
-        for frame in decoder.builder.take() {
-            each(frame).await?;
-        }
+        pass_on(decoder, &mut each).await?;
     }
     Ok(bytes)
+}
+
+async fn pass_on(decoder: &mut Decoder, each: &mut impl AsyncFnMut(Frame) -> Result<()>) -> Result<()> {
+    for frame in decoder.builder.take() {
+        each(frame).await?;
+    }
+    Ok(())
 }

@@ -35,8 +35,10 @@ pub async fn follow(
     confirmed: Position,
     setbacks: u32,
 ) -> Result<(), Stumble> {
-    let (name, binary) = (&extraction.dialect.publication, extraction.dialect.binary);
-    let options = format!("proto_version '1', publication_names '{name}', binary '{binary}'");
+    let dialect = &extraction.dialect;
+    let name =
+        if dialect.two_phase { slot::copy(wire, &dialect.publication).await? } else { dialect.publication.clone() };
+    let options = dialect.options(|name, value| format!("{name} '{value}'"));
     wire.start(&format!("START_REPLICATION SLOT {name} LOGICAL {position} ({options})")).await?;
     let decoder = Decoder::new(extraction.dialect.clone(), position);
     let mut follower = Follower { extraction, decoder, confirmed, last_frame: Instant::now(), streamed_bytes: 0 };
@@ -90,6 +92,9 @@ impl Follower<'_> {
                     fields.bytes(24)?;
                     self.decoder.feed(fields.0)?;
                     self.streamed_bytes += fields.0.len() as u64;
+                    while self.decoder.replay()? {
+                        self.append()?;
+                    }
                     count += 1;
                 }
                 (b'd', Ok(b'k')) => {

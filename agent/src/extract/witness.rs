@@ -6,13 +6,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 
-use syncline_common::change::Record;
+use syncline_common::change::{Event, Record};
 use syncline_common::frame::Frame;
 use syncline_common::pg::{Wire, catalog};
 use syncline_common::{Fault, Position, Result, folder};
 
-use super::decode::{Decoder, Stumble};
+use super::decode::{Decoder, Dialect, Stumble};
 use super::{Extraction, ranges};
 
 /// Holds the run of the server that the queue was last found to agree with.
@@ -28,14 +29,21 @@ struct Commits {
 impl Commits {
     fn add(&mut self, frame: &Frame) -> Result<()> {
         let body = frame.open()?;
-        let mut records = body.contents()?.1;
+        let (mut records, mut open) = (body.contents()?.1, None);
         while let Some(record) = records.read()? {
-            if let Record::Begin(begin) = record
-                && self.range.contains(&begin.commit)
-                && Some(begin.commit) > self.last
-            {
-                self.last = Some(begin.commit);
-                (begin.commit, begin.unix_micros).hash(&mut self.digest);
+            match record {
+                Record::Begin(begin) => open = Some(begin),
+                // The log is decoded again with no word of two-phase commit.
+                Record::Event(event) if matches!(*event, Event::Branch { .. } | Event::RolledBack { .. }) => {}
+                Record::Commit { .. } => {}
+                _ => {
+                    if let Some(begin) =
+                        open.take().filter(|begin| self.range.contains(&begin.commit) && Some(begin.commit) > self.last)
+                    {
+                        self.last = Some(begin.commit);
+                        (begin.commit, begin.unix_micros).hash(&mut self.digest);
+                    }
+                }
             }
         }
         Ok(())
@@ -57,8 +65,9 @@ pub async fn verify(extraction: &Extraction, wire: &mut Wire, confirmed: Positio
         while let Some(frame) = reader.try_next()? {
             queued.add(&frame)?;
         }
-        wire.start(&ranges::query(dialect, "peek", &dialect.publication, range.end)).await?;
-        ranges::read(wire, Decoder::new(dialect.clone(), range.start), range.end, async |frame| logged.add(&frame))
+        let dialect = Arc::new(Dialect { two_phase: false, ..Dialect::clone(dialect) });
+        wire.start(&ranges::query(&dialect, "peek", &dialect.publication, range.end)).await?;
+        ranges::read(wire, &mut Decoder::new(dialect, range.start), range.end, async |frame| logged.add(&frame))
             .await?;
         if queued.digest.finish() != logged.digest.finish() {
             return Err(Fault::Rewound { read: range.end }.into());

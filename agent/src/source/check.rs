@@ -45,13 +45,13 @@ struct Settings {
 }
 
 /// `id` is the link's, if it has one yet.
-pub async fn check(client: &mut Client, link: &Link, id: &str) -> Result<Findings> {
+pub async fn check(client: &mut Client, link: &Link, id: &str, grouped: bool) -> Result<Findings> {
     let name = slot_name(id);
     let facts = catalog::facts(client).await?;
     let settings: Settings = client.json(include_str!("settings.sql"), &[&name]).await?;
     let inventory = Inventory::take(client, link, &name).await?;
     let mut unmet = facts.unmet(Side::Source);
-    unmet.extend(server_unmet(&settings, &facts));
+    unmet.extend(server_unmet(&settings, &facts, grouped));
     unmet.extend(relations_unmet(&inventory, &facts));
     for pattern in link.tables.iter().flatten() {
         if !settings.has_slot && !inventory.0.iter().any(|relation| pattern.matches(&relation.name)) {
@@ -63,7 +63,7 @@ pub async fn check(client: &mut Client, link: &Link, id: &str) -> Result<Finding
     Ok(Findings { unmet, notes, offer: inventory.offer(client, facts).await? })
 }
 
-fn server_unmet(settings: &Settings, facts: &Facts) -> Vec<Unmet> {
+fn server_unmet(settings: &Settings, facts: &Facts, grouped: bool) -> Vec<Unmet> {
     let (role, mut unmet) = (quote::name(&facts.role), Vec::new());
     let mut set = |problem: String, setting: String| {
         unmet.push(Unmet::with_sql(Side::Source, problem, format!("ALTER SYSTEM SET {setting};")).then(RESTART));
@@ -71,12 +71,23 @@ fn server_unmet(settings: &Settings, facts: &Facts) -> Vec<Unmet> {
     if settings.wal_level != "logical" {
         set(format!("wal_level is {}, and must be logical", settings.wal_level), "wal_level = logical".into());
     }
-    if settings.free_slots < 1 {
-        set("no replication slot is free".into(), format!("max_replication_slots = {}", settings.max_slots + 10));
+    // A group's member streams from a copy of its slot, while a second sender moves the slot on.
+    let for_copy = i64::from(grouped && !settings.has_slot);
+    if settings.free_slots < 1 + for_copy {
+        let problem = if settings.free_slots < 1 {
+            "no replication slot is free"
+        } else {
+            "a member of a group needs two free replication slots"
+        };
+        set(problem.into(), format!("max_replication_slots = {}", settings.max_slots + 10));
     }
     // One sender streams while another holds the first copy's snapshot.
-    if settings.free_senders < if settings.has_slot { 1 } else { 2 } {
-        set("fewer than two WAL senders are free".into(), format!("max_wal_senders = {}", settings.max_senders + 10));
+    let senders = for_copy + if settings.has_slot { 1 } else { 2 };
+    if settings.free_senders < senders {
+        set(
+            format!("fewer than {senders} WAL senders are free"),
+            format!("max_wal_senders = {}", settings.max_senders + 10),
+        );
     }
     if !settings.replicates {
         let problem = format!("role {role} lacks the REPLICATION attribute");

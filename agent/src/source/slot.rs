@@ -45,6 +45,7 @@ pub struct Reading {
     pub published: bool,
     pub slot: Option<Slot>,
     pub awaited: Vec<String>,
+    pub in_doubt: Vec<String>,
 }
 
 impl Reading {
@@ -129,6 +130,14 @@ pub fn confirmable(shared: &Shared, queue: &Queue, confirmed: Position) -> Posit
     let note = "the retained log has passed max_source_wal, so some changes are now held on one disk only";
     shared.note("slot", pressed.then(|| note.into()).into_iter().collect());
     position
+}
+
+/// Makes a copy of a slot that lasts as long as the session, and returns its name.
+pub async fn copy(session: &mut impl Sql, slot: &str) -> Result<String> {
+    let sql = format!(
+        "SELECT slot_name::text FROM pg_copy_logical_replication_slot('{slot}', ('{slot}_' || pg_backend_pid())::name, true)"
+    );
+    Ok(session.value(&sql, &[]).await?.unwrap_or_default())
 }
 
 /// Moves a slot that nothing streams from to `to`, and returns where decoding from it would start to read.

@@ -92,11 +92,14 @@ impl Watcher {
 
     /// Commits a marker. That flushes the log, and makes the stream pass the returned position at once.
     pub async fn nudge(&self, shared: &Shared) -> Result<Position> {
-        let mut client = self.client();
-        let position: Position = client.json("SELECT to_json(pg_current_wal_insert_lsn())::text", &[]).await?;
-        client.run(&self.raise([Event::Marker])).await?;
+        let position = self.log_end().await?;
+        self.client().run(&self.raise([Event::Marker])).await?;
         shared.marked.send_modify(|marked| *marked = position.max(*marked));
         Ok(position)
+    }
+
+    pub async fn log_end(&self) -> Result<Position> {
+        self.client().json("SELECT to_json(pg_current_wal_insert_lsn())::text", &[]).await
     }
 
     /// Raises an event, unless this command has done so before.

@@ -39,6 +39,7 @@ impl Definitions {
             }
             link.import.check().map_err(|cause| Fault::Usage(format!("{}: link {name} {cause}", path.display())))?;
         }
+        definitions.check_groups().map_err(|cause| Fault::Usage(format!("{}: {cause}", path.display())))?;
         Ok(definitions)
     }
 
@@ -67,18 +68,16 @@ impl Definitions {
     }
 }
 
-impl super::Link {
-    /// Every setting as a line of its own, with its whole key.
-    pub fn settings(&self) -> Vec<String> {
-        fn lines(prefix: &str, table: toml::Table) -> Vec<String> {
-            let entry = |(key, value): (String, toml::Value)| match value {
-                toml::Value::Table(inner) => lines(&format!("{prefix}{key}."), inner),
-                value => vec![format!("{prefix}{key} = {value}")],
-            };
-            table.into_iter().flat_map(entry).collect()
-        }
-        lines("", toml::Table::try_from(self).expect("definitions always encode"))
+/// Every setting of a link or a group as a line of its own, with its whole key.
+pub fn settings(definition: &impl serde::Serialize) -> Vec<String> {
+    fn lines(prefix: &str, table: toml::Table) -> Vec<String> {
+        let entry = |(key, value): (String, toml::Value)| match value {
+            toml::Value::Table(inner) => lines(&format!("{prefix}{key}."), inner),
+            value => vec![format!("{prefix}{key} = {value}")],
+        };
+        table.into_iter().flat_map(entry).collect()
     }
+    lines("", toml::Table::try_from(definition).expect("definitions always encode"))
 }
 
 fn explain(text: &str, error: &toml::de::Error) -> String {

@@ -40,6 +40,8 @@ pub enum Action {
     SwitchTransaction,
     SwitchTable,
     ResetCounters,
+    /// Asks the link's synchronous group for a sync point.
+    Sync,
 }
 
 /// An event's code. It is written as text, since that is what TOML's keys are.
@@ -157,6 +159,9 @@ pub struct Import {
     pub on_event: BTreeMap<Code, Action>,
     #[serde(rename = "group", skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<ImportGroup>,
+    /// An operand that changes nothing here, but that a member of a synchronous group may not have.
+    #[serde(skip)]
+    pub unfit_operand: Option<String>,
 }
 
 impl Import {

@@ -1,6 +1,7 @@
-//! What users define: links, in a TOML file or on the command line.
+//! What users define: links and groups, in a TOML file or on the command line.
 
 mod file;
+pub mod group;
 pub mod import;
 mod operands;
 mod pattern;
@@ -13,7 +14,7 @@ use bytesize::ByteSize;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-pub use self::file::nearest;
+pub use self::file::{nearest, settings};
 pub use self::pattern::Pattern;
 use crate::change::Name;
 use crate::pg::Server;
@@ -25,9 +26,11 @@ use crate::{Result, Side};
 pub struct Definitions {
     #[serde(default, rename = "link")]
     pub links: BTreeMap<Label, Link>,
+    #[serde(default, rename = "group", skip_serializing_if = "BTreeMap::is_empty")]
+    pub groups: BTreeMap<Label, group::Group>,
 }
 
-/// The name of a link or a node.
+/// The name of a link, a group or a node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Label(String);

@@ -7,16 +7,17 @@ use std::time::Duration;
 use super::import::{Action, Import, Method, OnGap, SqlState, Start};
 use crate::pg::quote;
 
-const EVENTS: [(&str, Action); 6] = [
+const EVENTS: [(&str, Action); 7] = [
     ("eventtrn", Action::SwitchTransaction),
     ("eventtbl", Action::SwitchTable),
     ("eventretrn", Action::ResumeTransaction),
     ("eventretbl", Action::ResumeTable),
     ("eventspd", Action::Pause),
     ("eventcntreset", Action::ResetCounters),
+    ("eventsync", Action::Sync),
 ];
 /// In the order in which they are applied: a later one may refine an earlier.
-const OTHERS: [&str; 14] = [
+const OTHERS: [&str; 16] = [
     "startmode",
     "breaktime",
     "breakmode",
@@ -31,6 +32,8 @@ const OTHERS: [&str; 14] = [
     "sendintvl_scale",
     "extract_init",
     "skip_sqlcode",
+    "commitment_method",
+    "ujcodekind",
 ];
 
 /// A line's number, and what is wrong there.
@@ -133,6 +136,12 @@ fn set(import: &mut Import, name: &str, value: &str) -> Result<(), String> {
         ("extract_init", "check") => import.on_gap = OnGap::Stop,
         ("extract_init", "nocheck") => import.on_gap = OnGap::Skip,
         ("extract_init", _) => return one_of("check or nocheck"),
+        ("commitment_method", "fxa_sqle") | ("ujcodekind", "rcv") => {}
+        ("commitment_method", "fxa_none") | ("ujcodekind", "sam") => {
+            import.unfit_operand = Some(format!("{name}={value}"))
+        }
+        ("commitment_method", _) => return one_of("fxa_sqle, or outside a synchronous group fxa_none (KFRB00847-E)"),
+        ("ujcodekind", _) => return one_of("rcv, or outside a synchronous group sam (KFRB00847-E)"),
         ("skip_sqlcode", _) => {
             let state = |code: &str| match code {
                 "-803" => SqlState::DUPLICATE_KEY.to_string().try_into(),

@@ -10,7 +10,7 @@ use crate::change::{Begin, Record};
 use crate::codec::Malformed;
 
 /// The builder cuts a frame at about this size.
-const CUT_BYTES: usize = 256 << 10;
+pub(super) const CUT_BYTES: usize = 256 << 10;
 
 /// The transaction that a builder is in.
 struct Open {
@@ -21,6 +21,25 @@ struct Open {
     events: bool,
 }
 
+/// The encoded shapes that some records name.
+#[derive(Default)]
+pub struct Shapes {
+    pub(super) all: Vec<Arc<[u8]>>,
+    /// Each one's place, by its address.
+    places: HashMap<usize, u32>,
+}
+
+impl Shapes {
+    /// The number by which the next record can name a shape.
+    #[inline]
+    pub fn place(&mut self, shape: &Arc<[u8]>) -> u32 {
+        *self.places.entry(shape.as_ptr().addr()).or_insert_with(|| {
+            self.all.push(shape.clone());
+            self.all.len() as u32 - 1
+        })
+    }
+}
+
 /// Cuts a stream of records into frames.
 #[derive(Default)]
 pub struct Builder {
@@ -29,9 +48,7 @@ pub struct Builder {
     records: Vec<u8>,
     whole_bytes: usize,
     open: Option<Open>,
-    shapes: Vec<Arc<[u8]>>,
-    /// Each shape's place in `shapes`, by its address.
-    places: HashMap<usize, u32>,
+    pub shapes: Shapes,
     body: Vec<u8>,
     ready: Vec<Frame>,
 }
@@ -49,15 +66,6 @@ impl Builder {
     /// Whether it is inside a transaction that is too long for one frame.
     pub fn in_pieces(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.in_pieces)
-    }
-
-    /// The number by which the next record can name an encoded shape.
-    #[inline]
-    pub fn place(&mut self, shape: &Arc<[u8]>) -> u32 {
-        *self.places.entry(shape.as_ptr().addr()).or_insert_with(|| {
-            self.shapes.push(shape.clone());
-            self.shapes.len() as u32 - 1
-        })
     }
 
     #[inline]
@@ -134,8 +142,8 @@ impl Builder {
 
     fn cut(&mut self, header: Header, record_bytes: usize) {
         self.body.clear();
-        self.body.extend_from_slice(&(self.shapes.len() as u32).to_be_bytes());
-        for shape in &self.shapes {
+        self.body.extend_from_slice(&(self.shapes.all.len() as u32).to_be_bytes());
+        for shape in &self.shapes.all {
             put_counted(&mut self.body, shape);
         }
         self.body.extend_from_slice(&self.records[..record_bytes]);
@@ -145,8 +153,8 @@ impl Builder {
         self.header = Header { after: header.through, through: header.through, ..Header::default() };
         // Records that stay behind still name shapes by their present places.
         if self.records.is_empty() {
-            self.shapes.clear();
-            self.places.clear();
+            self.shapes.all.clear();
+            self.shapes.places.clear();
         }
         // One very large change must not hold its memory for good.
         self.body.clear();

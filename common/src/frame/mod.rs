@@ -10,13 +10,15 @@
 //! ```
 
 mod builder;
+mod parked;
 #[cfg(test)]
 pub(crate) mod tests;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use self::builder::Builder;
+pub use self::builder::{Builder, Shapes};
+pub use self::parked::Parked;
 use crate::change::{Begin, Change, Record, Row};
 use crate::codec::{self, Fields, Malformed};
 use crate::{Position, Result};

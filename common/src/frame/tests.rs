@@ -11,7 +11,7 @@ pub fn transaction(builder: &mut Builder, end: u64, sizes: &[usize]) {
     builder.push(&Record::Begin(Begin { commit: Position(end - 1), unix_micros: end as i64 })).unwrap();
     for size in sizes {
         let row: Vec<u8> = (0..*size as u64).map(|at| ((at + end).wrapping_pow(7) >> 17) as u8).collect();
-        let shape = builder.place(&shape);
+        let shape = builder.shapes.place(&shape);
         builder.push(&Record::Change { shape, change: Change::Insert { new: Row(&row) } }).unwrap();
     }
     builder.push(&Record::Commit { end: Position(end) }).unwrap();

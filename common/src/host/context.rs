@@ -20,10 +20,12 @@ pub struct Context {
     pub side: Side,
     /// The queue's folder.
     pub folder: PathBuf,
-    /// The id, the epoch and the definition stay the same for as long as the work runs.
+    /// The id, the epoch, the definition and the group's id stay the same for as long as the work runs.
     pub(super) assignment: watch::Sender<Arc<Assignment>>,
     /// What each activity is waiting out.
     pub(super) troubles: Mutex<BTreeMap<&'static str, Fault>>,
+    /// What has ended the work.
+    pub(super) failure: watch::Sender<Option<Fault>>,
 }
 
 impl Context {
@@ -35,6 +37,12 @@ impl Context {
     pub async fn until(&self, holds: impl Fn(&Assignment) -> bool) -> Arc<Assignment> {
         let mut changes = self.assignment.subscribe();
         changes.wait_for(|assignment| holds(assignment)).await.expect("the context holds the sender").clone()
+    }
+
+    /// Waits until the work has ended with a fault. May be cancelled.
+    pub async fn failed(&self) -> Fault {
+        let found = self.failure.subscribe().wait_for(Option::is_some).await.ok().and_then(|fault| fault.clone());
+        found.expect("the context holds the sender")
     }
 
     pub fn server(&self) -> Result<Server> {

@@ -6,6 +6,7 @@
 mod context;
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 pub use self::context::Context;
+use crate::codec::Malformed;
 use crate::control::{Assignment, ToNode, View};
 use crate::definition::{Definitions, Label};
 use crate::fault::Recovery;
@@ -45,6 +47,9 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn is_leaders(request: &Self::Request) -> bool;
     /// May be cancelled.
     fn answer(&self, request: Self::Request, stream: &mut Stream) -> impl Future<Output = Result<()>> + Send;
+    /// Serves the manager of a group that these links are members of, also once they have failed. May be cancelled.
+    fn converse(members: Vec<&Self>, stream: &mut Stream) -> impl Future<Output = Result<Infallible>> + Send;
+
     fn report(&self) -> Self::Report;
     /// Removes all that the link made in this side's database, except copied tables.
     fn undo(context: &Context) -> impl Future<Output = Result<()>> + Send;
@@ -62,7 +67,7 @@ pub struct Local {
 struct Running<S> {
     context: Arc<Context>,
     service: S,
-    failure: watch::Sender<Option<Fault>>,
+
     ended: CancellationToken,
 }
 
@@ -143,9 +148,11 @@ impl<S: Service> Host<S> {
         self.member.endpoint().revoke(&view.revoked);
         let wanted: BTreeMap<&str, &Assignment> = view.links.iter().map(|link| (link.id.as_str(), link)).collect();
         let outdated = |id: &String, placed: &mut Placed<S>| {
-            let (old, failed) = (placed.running.context.assignment(), placed.running.failure.borrow().is_some());
+            let (old, failed) =
+                (placed.running.context.assignment(), placed.running.context.failure.borrow().is_some());
             wanted.get(id.as_str()).is_none_or(|new| {
                 (new.epoch, new.retiring, &new.definition) != (old.epoch, old.retiring, &old.definition)
+                    || new.group.as_ref().map(|group| &group.id) != old.group.as_ref().map(|group| &group.id)
                     || (failed && (new.last_order(), &new.partner) != (old.last_order(), &old.partner))
             })
         };
@@ -179,9 +186,10 @@ impl<S: Service> Host<S> {
             folder: self.folder.join("queues").join(&assignment.id),
             assignment: watch::Sender::new(Arc::new(assignment)),
             troubles: Mutex::default(),
+            failure: watch::Sender::default(),
         });
-        let (failure, ended) = Default::default();
-        let running = Arc::new(Running { service: S::new(context.clone()), context, failure, ended });
+
+        let running = Arc::new(Running { service: S::new(context.clone()), context, ended: CancellationToken::new() });
         let refusals = self.local.as_ref().map(|local| local.refusals.clone());
         let (link, span) = (running.clone(), tracing::info_span!("link", %name, side = %S::SIDE));
         let work = async move {
@@ -189,10 +197,12 @@ impl<S: Service> Host<S> {
                 return;
             }
             let Some(fault) = link.ended.run_until_cancelled(link.service.work()).await else { return };
-            link.failure.send_replace(Some(fault.clone()));
+            link.context.failure.send_replace(Some(fault.clone()));
             match refusals.filter(|_| fault.recovery() == Recovery::Refuse) {
                 Some(refusals) => drop(refusals.send((name, fault))),
-                None => tracing::error!(%fault, remedy = fault.remedy(&name), "the link has stopped"),
+                None => {
+                    tracing::error!(%fault, remedy = link.context.assignment().remedy(&fault), "the link has stopped")
+                }
             }
         };
         Placed { running, task: AbortOnDropHandle::new(tokio::spawn(work.instrument(span))) }
@@ -231,10 +241,25 @@ impl<S: Service> Host<S> {
         }
     }
 
+    async fn converse(&self, links: &[String], stream: &mut Stream) -> Result<()> {
+        let mut members = Vec::new();
+        for link in links {
+            members.push(self.find(link, |link| link.group.is_some() && !link.retiring).await?);
+        }
+        let group = members.first().and_then(|first| first.context.assignment().group.clone());
+        let group = group.ok_or(Malformed("a conversation names no member"))?.group;
+        let ended = futures_util::future::select_all(members.iter().map(|one| Box::pin(one.ended.cancelled())));
+        let talk = S::converse(members.iter().map(|one| &one.service).collect(), stream);
+        tokio::select! {
+            _ = ended => Err(placed_anew()),
+            Err(fault) = talk.instrument(tracing::info_span!("group", name = %group)) => Err(fault),
+        }
+    }
+
     fn reports(&self) -> BTreeMap<String, Reported<S::Report>> {
         let links: Vec<_> = lock(&self.links).iter().map(|(id, placed)| (id.clone(), placed.running.clone())).collect();
         let report = |running: &Running<S>| {
-            let failure = running.failure.borrow().clone();
+            let failure = running.context.failure.borrow().clone();
             Reported {
                 failed: failure.is_some(),
                 fault: failure.or(running.context.trouble()),
@@ -245,15 +270,18 @@ impl<S: Service> Host<S> {
     }
 }
 
+fn placed_anew() -> Fault {
+    Fault::Restart("the link is being placed anew".into())
+}
+
 impl<S: Service> Running<S> {
     async fn answer(&self, request: S::Request, stream: &mut Stream) -> Result<()> {
-        let (mut failure, for_leader) = (self.failure.subscribe(), S::is_leaders(&request));
-        let failed = async { failure.wait_for(Option::is_some).await.ok().and_then(|fault| fault.clone()) };
+        let for_leader = S::is_leaders(&request);
         let span = tracing::info_span!("link", name = %self.context.assignment().name, side = %S::SIDE);
         tokio::select! {
             biased;
-            () = self.ended.cancelled() => Err(Fault::Restart("the link is being placed anew".into())),
-            Some(fault) = failed => Err(match for_leader {
+            () = self.ended.cancelled() => Err(placed_anew()),
+            fault = self.context.failed() => Err(match for_leader {
                 true => fault,
                 // The partner carries on with what it has, and keeps trying.
                 false => Fault::Peer { peer: self.context.member.name().to_string(), cause: fault.to_string() },
@@ -285,6 +313,7 @@ impl<S: Service> Handler for Host<S> {
                 let version = *self.version.borrow();
                 stream.outgoing.send(&version).await
             }
+            ToNode::Converse { links } if leads => self.converse(&links, stream).await,
             ToNode::Report if leads => stream.outgoing.send(&self.reports()).await,
             ToNode::Undo { link } if leads => {
                 S::undo(&self.find(&link, |link| link.retiring).await?.context).await?;

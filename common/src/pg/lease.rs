@@ -77,11 +77,22 @@ impl Lease {
 
     /// Marks a further session as the link's.
     pub async fn join(&self, session: &mut impl Sql) -> Result<()> {
-        session.run(&format!("SELECT pg_advisory_lock_shared({LOCK_CLASS}, {})", self.lock_key())).await?;
+        self.mark(session).await?;
         match self.stored_epoch(session).await? {
             Some(stored) if stored != self.epoch => Err(Fault::Superseded(self.side)),
             _ => Ok(()),
         }
+    }
+
+    async fn mark(&self, session: &mut impl Sql) -> Result<()> {
+        session.run(&format!("SELECT pg_advisory_lock_shared({LOCK_CLASS}, {})", self.lock_key())).await
+    }
+
+    /// Makes this the only session that works for the link's group, whoever holds the lease.
+    pub async fn displace(&self, session: &mut impl Sql) -> Result<()> {
+        let group = Self { link: format!("{} in its group", self.link), ..self.clone() };
+        group.mark(session).await?;
+        group.end_other_sessions(session).await
     }
 
     /// A query for the `pid` of every session that works for the link.

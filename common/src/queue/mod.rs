@@ -91,7 +91,7 @@ struct State {
     rewrites: u64,
     /// The disk is nearly full, or the last write failed.
     short_of_room: bool,
-    sought: bool,
+    seekers: usize,
 }
 
 impl State {
@@ -117,6 +117,16 @@ pub struct Queue {
     upkeep: Mutex<()>,
     extent: watch::Sender<Extent>,
     _exclusive: File,
+}
+
+pub struct Seeking<'a>(&'a Queue);
+
+impl Drop for Seeking<'_> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        state.seekers -= 1;
+        self.0.publish(&state);
+    }
 }
 
 impl Queue {
@@ -154,7 +164,7 @@ impl Queue {
         let follows = Cursor { segment: numbers.last().copied().unwrap_or(0).max(state.end().segment), offset: 0 };
         *state = State {
             rewrites: state.rewrites + 1,
-            sought: state.sought,
+            seekers: state.seekers,
             short_of_room: state.short_of_room,
             ..State::default()
         };
@@ -265,10 +275,11 @@ impl Queue {
     }
 
     /// Lets the limit give way, for as long as import cannot go on without some later frame.
-    pub fn set_sought(&self, sought: bool) {
+    pub fn seek(&self) -> Seeking<'_> {
         let mut state = lock(&self.state);
-        state.sought = sought;
+        state.seekers += 1;
         self.publish(&state);
+        Seeking(self)
     }
 
     fn limit(&self, state: &State) -> u64 {
@@ -284,8 +295,8 @@ impl Queue {
             span: start.zip(whole.map(|whole| whole.position)),
             synced: state.synced,
             bytes: state.bytes,
-            sought: state.sought,
-            full: waiting && !state.sought && state.bytes >= self.limit(state),
+            sought: state.seekers > 0,
+            full: waiting && state.seekers == 0 && state.bytes >= self.limit(state),
             end: state.end(),
         };
         self.extent.send_if_modified(|old| std::mem::replace(old, extent) != extent);

@@ -1,5 +1,7 @@
 //! The cluster's state, and the operations that Raft orders on it. No I/O.
 
+mod definitions;
+pub mod group;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -9,14 +11,18 @@ use serde::{Deserialize, Serialize};
 use syncline_common::control::{Assignment, Order, Stop, View};
 use syncline_common::definition::{self, Definitions, Label};
 use syncline_common::identity::{Der, MemberId, Role};
+use syncline_common::round::Membership;
 use syncline_common::transport::Contact;
 use syncline_common::{Fault, Result, Side};
+
+pub use self::definitions::Steering;
+use self::group::{Decision, Group};
 
 /// Commands whose ids are remembered, so that one that is sent again does nothing.
 const REMEMBERED: usize = 1000;
 /// A link's latest orders. Its worker obeys each at once, unless it is down.
 const KEPT_ORDERS: usize = 64;
-const MAX_LINKS: usize = 5000;
+
 /// A survivor may lack the last operations before its quorum was lost, so its counters leap past any that they used.
 const RECOVERY_LEAP: u64 = 1_000_000;
 
@@ -110,6 +116,16 @@ pub enum Operation {
         link: String,
     },
     Order(Vec<(Label, Order)>),
+    Steer {
+        group: Label,
+        steering: Steering,
+    },
+    /// `group` is an id.
+    Decide {
+        group: String,
+        round: u64,
+        decision: Decision,
+    },
     /// Ends all work on links, so that they can be undone, unless the command has been completed meanwhile.
     Retire {
         links: Vec<Label>,
@@ -141,11 +157,12 @@ impl std::fmt::Display for Proposal {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     pub id: u32,
-    /// Rises with every change.
+    /// Rises with every change, except as rounds go by.
     pub version: u64,
     pub members: BTreeMap<Label, Member>,
     pub revoked: BTreeSet<MemberId>,
     pub links: BTreeMap<Label, Link>,
+    pub groups: BTreeMap<Label, Group>,
     /// Unused tokens, each with its issuer and its expiry.
     invitations: BTreeMap<MemberId, (MemberId, u64)>,
     lives: u64,
@@ -180,6 +197,9 @@ impl Cluster {
         if proposal.command.is_some_and(|command| self.is_done(command)) {
             return Ok(());
         }
+        if matches!(&proposal.operation, Operation::Decide { decision, .. } if !decision.concerns_nodes()) {
+            return self.perform(proposal.operation);
+        }
         let mut next = self.clone();
         next.perform(proposal.operation)?;
         next.version += u64::from(next != *self);
@@ -213,31 +233,9 @@ impl Cluster {
                 }
                 self.expel(|member| member.id == id);
             }
-            Operation::Apply(definitions) => {
-                for (name, definition) in definitions.links {
-                    if let Some(link) = self.links.get_mut(&name) {
-                        link.definition = definition;
-                    } else {
-                        let (id, (agent, worker, established, replace, orders, retiring)) =
-                            (self.new_life(&name), Default::default());
-                        let link = Link {
-                            id,
-                            definition,
-                            agent,
-                            worker,
-                            established,
-                            replace,
-                            running: true,
-                            orders,
-                            retiring,
-                        };
-                        self.links.insert(name, link);
-                    }
-                }
-                if self.links.len() > MAX_LINKS {
-                    return Err(Fault::Usage(format!("a cluster takes at most {MAX_LINKS} links")));
-                }
-            }
+            Operation::Apply(definitions) => self.define(definitions)?,
+            Operation::Steer { group, steering } => self.steer(&group, steering)?,
+            Operation::Decide { group, round, decision } => self.decide(&group, round, decision)?,
             Operation::Place(moves) => {
                 for Move { link, side, from_epoch, to, back } in
                     moves.into_iter().filter(|one| !self.revoked.contains(&one.to))
@@ -258,8 +256,9 @@ impl Cluster {
                     self.links.entry(name).and_modify(|link| link.retiring = true);
                 }
             }
-            Operation::Forget { link } => self.links.retain(|name, one| !(*name == link && one.retiring)),
+            Operation::Forget { link } => self.forget(&link),
             Operation::Renew { links } => {
+                self.renew_groups(&links);
                 for name in links {
                     let id = self.new_life(&name);
                     if let Some(link) = self.links.get_mut(&name).filter(|link| link.retiring) {
@@ -271,6 +270,11 @@ impl Cluster {
             }
         }
         Ok(())
+    }
+
+    fn decide(&mut self, id: &str, round: u64, decision: Decision) -> Result<()> {
+        let group = self.groups.values_mut().find(|group| group.id == id);
+        group.ok_or_else(|| Fault::Restart("the group has been dropped".into()))?.decide(round, decision)
     }
 
     fn join(&mut self, name: Label, member: Member, by_token: bool) -> Result<()> {
@@ -306,6 +310,7 @@ impl Cluster {
         for link in self.links.values_mut() {
             [&mut link.agent.epoch, &mut link.worker.epoch].into_iter().for_each(|epoch| *epoch += RECOVERY_LEAP);
         }
+        self.groups.values_mut().for_each(|group| group.ledger.open += RECOVERY_LEAP);
         self.orders += RECOVERY_LEAP;
         (self.version, self.lives) = (self.version + RECOVERY_LEAP, self.lives + RECOVERY_LEAP);
     }
@@ -365,10 +370,6 @@ impl Cluster {
         self.links.values().filter(|link| [link.agent.node, link.worker.node].contains(&Some(node))).count()
     }
 
-    pub fn definitions(&self) -> Definitions {
-        Definitions { links: self.links.iter().map(|(name, link)| (name.clone(), link.definition.clone())).collect() }
-    }
-
     /// A node learns only of the links that are placed on it.
     pub fn view(&self, node: MemberId) -> View {
         let mut view = View {
@@ -385,6 +386,12 @@ impl Cluster {
             };
             let Link { id, definition, established, replace, running, orders, retiring, .. } = link.clone();
             let (name, epoch, partner) = (name.clone(), own.epoch, self.contact(other.node));
+            let group = self.group_of(&name).map(|(group, Group { id, course, ledger, .. })| Membership {
+                group: group.clone(),
+                id: id.clone(),
+                course: course.clone(),
+                ledger: *ledger,
+            });
             view.links.push(Assignment {
                 name,
                 id,
@@ -395,6 +402,7 @@ impl Cluster {
                 replace,
                 running,
                 orders,
+                group,
                 retiring,
             });
         }

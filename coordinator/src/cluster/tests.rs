@@ -21,7 +21,11 @@ pub fn cluster(links: usize) -> Cluster {
     }
     let database = || "host=db".to_string().try_into().unwrap();
     let link = |number| (label(&format!("l{number}")), definition::Link::between(database(), database()));
-    perform(&mut cluster, Operation::Apply(Definitions { links: (0..links).map(link).collect() })).unwrap();
+    perform(
+        &mut cluster,
+        Operation::Apply(Definitions { links: (0..links).map(link).collect(), ..Definitions::default() }),
+    )
+    .unwrap();
     cluster
 }
 

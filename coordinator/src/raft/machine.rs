@@ -43,7 +43,10 @@ impl Machine {
             EntryPayload::Blank => {}
             EntryPayload::Normal(proposal) => {
                 Arc::make_mut(&mut self.cluster).apply(proposal)?;
-                self.published.send_replace(self.cluster.clone());
+                // Rounds come many to a second, and wake nobody.
+                self.published.send_if_modified(|old| {
+                    std::mem::replace(old, self.cluster.clone()).version != self.cluster.version
+                });
             }
             EntryPayload::Membership(membership) => {
                 self.meta.last_membership = StoredMembership::new(Some(entry.log_id), membership)

@@ -49,6 +49,7 @@ impl Cluster {
             self.hosts.insert(name.into(), host);
         }
         node.env = self.admin.env.clone();
+        node.env.push(("SYNCLINE_FAILPOINTS".into(), self.admin.home.path().display().to_string()));
         node.launch(&[&[Self::role(name), "--name", name, "--listen", &address], words].concat());
         self.nodes.insert(name.into(), node);
     }

@@ -5,6 +5,7 @@ mod cluster;
 mod net;
 mod node;
 mod postgres;
+mod shards;
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,8 @@ pub use self::cluster::{Cluster, free_address};
 pub use self::net::Net;
 pub use self::node::{Node, definition};
 pub use self::postgres::{Database, Postgres, assert_equal, installations, pair};
+
+pub use self::shards::Shards;
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

@@ -120,6 +120,10 @@ impl Node {
         std::fs::read_to_string(self.home.path().join("log")).unwrap_or_default()
     }
 
+    pub fn spawn(&self, words: &[&str]) -> Child {
+        self.command(words).spawn().unwrap()
+    }
+
     pub fn attempt(&self, words: &[&str]) -> Outcome {
         let output = self.command(words).output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_string();
@@ -153,6 +157,11 @@ impl Node {
     /// The status of the first link.
     pub fn link_status(&self) -> Value {
         self.status()["links"][0].clone()
+    }
+
+    /// The status of the first group.
+    pub fn group_status(&self) -> Value {
+        self.status()["groups"][0].clone()
     }
 
     /// Every file under the node's data folder.

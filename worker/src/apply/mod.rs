@@ -10,6 +10,7 @@
 //! failing. The transactions before it are then committed, and import stops exactly there.
 
 mod chunk;
+mod connection;
 mod fold;
 mod folding;
 pub mod grouping;
@@ -25,7 +26,7 @@ mod tables;
 mod tests;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -33,26 +34,23 @@ use std::time::{Duration, Instant, SystemTime};
 use syncline_common::conflict::Conflict;
 use syncline_common::definition::import::Code;
 use syncline_common::pg::lease::Lease;
-use syncline_common::pg::{Sql, Wire};
+
 use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
 use syncline_common::report::Counts;
+use syncline_common::round::Cut;
 use syncline_common::{Fault, Position, Result, Side};
 
 use self::chunk::Feed;
+pub use self::connection::Connection;
 use self::grouping::Share;
 use self::plan::{Batch, Obstacle, Plan, Replay, Stuck};
-use self::script::{Cause, Failure, Origin, Script};
+use self::script::{Cause, Failure, Origin};
 pub use self::settle::Policy;
 use self::settle::Unsettled;
 use self::tables::Tables;
 use crate::target::stored::StoredTable;
 
-const SETTINGS: &str = "SET session_replication_role = replica; SET synchronous_commit = off;
-    SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
-    SET max_parallel_workers_per_gather = 0; RESET search_path";
-const PINNED: &str = "SET LOCAL search_path = pg_catalog, pg_temp;";
-const DURABLY: &str = "SET LOCAL synchronous_commit = on;";
 /// Commits do not wait for the target's disk, except for one this often, which makes all before it durable.
 const DURABLE_INTERVAL: Duration = Duration::from_secs(1);
 /// With nothing to import for this long, the last commit is made durable.
@@ -73,6 +71,17 @@ pub struct Bounds {
     /// How old a transaction must be.
     pub delay: Option<Duration>,
     pub policy: Policy,
+    /// The commits beyond the position that a group has already imported.
+    pub imported: BTreeSet<Position>,
+    /// It passes over the transactions that this does not cover.
+    pub within: Option<Cut>,
+}
+
+impl Bounds {
+    #[inline]
+    fn passes_over(&self, commit: Position) -> bool {
+        self.imported.contains(&commit) || self.within.as_ref().is_some_and(|cut| !cut.covers(commit))
+    }
 }
 
 pub struct Applied {
@@ -95,10 +104,8 @@ enum Setback {
 }
 
 pub struct Applier {
-    wire: Wire,
     lease: Lease,
     feed: Feed,
-    script: Script,
     tables: Tables,
     position: Position,
     share: Share,
@@ -114,32 +121,18 @@ pub struct Applier {
 }
 
 impl Applier {
-    pub async fn new(
-        mut wire: Wire,
+    pub fn new(
         lease: Lease,
         tables: BTreeMap<u32, StoredTable>,
         queue: Arc<Queue>,
         position: Position,
     ) -> Result<Self> {
-        wire.run(SETTINGS).await?;
         let (feed, tables) = (Feed::after(queue, position)?, Tables::new(tables));
-        let (script, share, advance, distrusted, held_until, always_replay) = Default::default();
+        let (share, advance, distrusted, held_until, always_replay) = Default::default();
         // What an earlier session committed last may not be durable yet.
         let durable = (false, Instant::now());
-        let mut applier = Self {
-            wire,
-            lease,
-            feed,
-            script,
-            tables,
-            position,
-            share,
-            advance,
-            distrusted,
-            durable,
-            held_until,
-            always_replay,
-        };
+        let mut applier =
+            Self { lease, feed, tables, position, share, advance, distrusted, durable, held_until, always_replay };
         applier.share(Share::All);
         Ok(applier)
     }
@@ -175,19 +168,14 @@ impl Applier {
         self.feed.rewind(position)
     }
 
-    /// Lends the session out, under the pinned `search_path`.
-    pub async fn with_catalog<T>(&mut self, work: impl AsyncFnOnce(&mut Wire) -> Result<T>) -> Result<T> {
-        tables::with_catalog(&mut self.wire, work).await
-    }
-
     /// Commits the link's own statements durably.
-    pub async fn write(&mut self, statements: &str) -> Result<Durable> {
+    pub async fn write(&mut self, connection: &mut Connection, statements: &str) -> Result<Durable> {
         // A transaction that writes nothing would not wait for the disk.
         let touch = format!(
             "UPDATE syncline.target_links SET epoch = epoch WHERE link = {}",
             syncline_common::pg::quote::literal(&self.lease.link)
         );
-        self.wire.run(&format!("{PINNED} {DURABLY} {statements} {touch}")).await?;
+        connection.run(&format!("{statements} {touch}")).await?;
         self.durable = (true, Instant::now());
         Ok(Durable::after_sync(self.position))
     }
@@ -212,7 +200,12 @@ impl Applier {
 
     /// Commits the whole transactions that are waiting, if any. `act` is given the events of the last one and its
     /// end, and returns statements to commit with it. Must not be cancelled, unless the applier is dropped.
-    pub async fn batch(&mut self, bounds: &Bounds, act: impl FnOnce(&[Code], Position) -> String) -> Result<Applied> {
+    pub async fn batch(
+        &mut self,
+        connection: &mut Connection,
+        bounds: &Bounds,
+        act: impl FnOnce(&[Code], Position) -> String,
+    ) -> Result<Applied> {
         self.distrusted.retain(|_, failed| failed.elapsed() < DISTRUST);
         let distrusted = |applier: &Self| Replay::Tables(applier.distrusted.keys().copied().collect());
         let mut replay = if self.always_replay { Replay::All } else { distrusted(self) };
@@ -221,16 +214,16 @@ impl Applier {
             let oldest = bounds.delay.and_then(|delay| std::time::UNIX_EPOCH.elapsed().ok()?.checked_sub(delay));
             let (mut batch, began) =
                 (Batch::new(self.position, until, oldest.map(|since| since.as_micros() as i64)), Instant::now());
-            let Some(setback) = self.attempt(&mut batch, &replay, bounds, judging).await? else {
+            let Some(setback) = self.attempt(connection, &mut batch, &replay, bounds, judging).await? else {
                 self.feed.adapt(began.elapsed(), bounds.time, batch.counts);
                 self.held_until = batch
                     .held
                     .zip(bounds.delay)
                     .map(|(micros, delay)| std::time::UNIX_EPOCH + Duration::from_micros(micros as u64) + delay);
                 let statements = act(&batch.codes, batch.position);
-                return self.commit(batch, &statements, failures > 0, barrier).await;
+                return self.commit(connection, batch, &statements, failures > 0, barrier).await;
             };
-            self.script.abandon(&mut self.wire).await?;
+            connection.abandon_batch().await?;
             self.feed.rewind(self.position)?;
             failures += usize::from(!matches!(setback, Setback::Obstacle(Obstacle::Barrier(_))));
             match setback {
@@ -258,33 +251,39 @@ impl Applier {
     /// Runs all of a batch but its commit.
     async fn attempt(
         &mut self,
+        connection: &mut Connection,
         batch: &mut Batch,
         replay: &Replay,
         bounds: &Bounds,
         judging: bool,
     ) -> Result<Option<Setback>> {
         let settling = judging && bounds.policy.settles_any();
-        match settling {
-            true => self.wire.run("BEGIN").await?,
-            false => self.script.repeated("BEGIN", &[], Origin::Link.any()),
-        }
+        connection.open_batch(settling).await?;
         let mut continuing = false;
         loop {
             let (chunk, before) = (self.feed.chunk(continuing).await?, batch.last);
             let (shapes, events) = chunk.subjects()?;
-            self.tables.learn(&mut self.wire, shapes, events).await?;
+            self.tables.learn(&mut connection.wire, shapes, events).await?;
             let (link, tables, share, shapes) =
                 (&self.lease.link, &self.tables, &self.share, plan::resolve(&chunk, &self.tables)?);
             let plan = Plan { link, chunk: &chunk, shapes: &shapes, tables, replay, share, bounds };
-            if let Err(obstacle) = plan.write(&mut self.script, batch) {
+            if let Err(obstacle) = plan.write(&mut connection.script, batch) {
                 return Ok(Some(Setback::Obstacle(obstacle)));
             }
             if settling {
-                match settle::run(&mut self.wire, &mut self.script, link, &plan.trace(before)?, &bounds.policy).await? {
+                match settle::run(
+                    &mut connection.wire,
+                    &mut connection.script,
+                    link,
+                    &plan.trace(before)?,
+                    &bounds.policy,
+                )
+                .await?
+                {
                     Ok(settled) => batch.counts.settled += settled,
                     Err(Unsettled::Conflict(conflict)) => return Ok(Some(stuck_at(*conflict, None))),
                     Err(Unsettled::Other(failure)) => {
-                        return explain(&mut self.wire, &plan, before, failure).await.map(Some);
+                        return explain(connection, &plan, before, failure).await.map(Some);
                     }
                 }
             }
@@ -296,10 +295,10 @@ impl Applier {
                 let (from, to) = (self.position.to_string(), batch.position.to_string());
                 let parameters: Vec<&str> =
                     [link, &from, &to].into_iter().chain(&numbers).map(String::as_str).collect();
-                self.script.repeated(&self.advance, &parameters, Origin::Link.rows(1));
+                connection.script.repeated(&self.advance, &parameters, Origin::Link.rows(1));
             }
-            if let Err(failure) = self.script.run(&mut self.wire).await {
-                return explain(&mut self.wire, &plan, before, failure).await.map(Some);
+            if let Err(failure) = connection.script.run(&mut connection.wire).await {
+                return explain(connection, &plan, before, failure).await.map(Some);
             } else if !continuing {
                 self.feed.give_back(chunk, batch.cut_in);
                 return Ok(None);
@@ -309,15 +308,14 @@ impl Applier {
 
     async fn commit(
         &mut self,
+        connection: &mut Connection,
         batch: Batch,
         statements: &str,
         replayed: bool,
         barrier: Option<Position>,
     ) -> Result<Applied> {
-        let durably = batch.marked || !statements.is_empty() || self.durable.1.elapsed() >= DURABLE_INTERVAL;
-        self.wire
-            .run(&if durably { format!("{PINNED} {statements} {DURABLY} COMMIT") } else { "COMMIT".into() })
-            .await?;
+        let durably =
+            connection.close_batch(statements, batch.marked || self.durable.1.elapsed() >= DURABLE_INTERVAL).await?;
         self.position = batch.position;
         self.durable = (durably, if durably { Instant::now() } else { self.durable.1 });
         let needs_copy =
@@ -339,16 +337,16 @@ fn stuck_at(conflict: Conflict, table: Option<u32>) -> Setback {
 
 /// Traces a failed statement to its cause. What is no fault of the batch is returned as an error.
 async fn explain(
-    wire: &mut Wire,
+    connection: &mut Connection,
     plan: &Plan<'_>,
     before: syncline_common::conflict::ChangeId,
     failure: Failure,
 ) -> Result<Setback> {
     if let Some(number) = failure.record() {
-        wire.run("ROLLBACK; BEGIN").await?;
+        connection.empty_batch().await?;
         let found = plan.trace(before)?.swap_remove(number);
         return Ok(stuck_at(
-            settle::describe(wire, &found, failure.cause).await?,
+            settle::describe(&mut connection.wire, &found, failure.cause).await?,
             found.tables.first().map(|one| one.table),
         ));
     }

@@ -169,6 +169,7 @@ impl Plan<'_> {
                             (batch.position, batch.cut_in) = (commit, Some(at));
                             return Ok(());
                         }
+                        skipping |= self.bounds.passes_over(commit);
                     }
                     _ if skipping => {}
                     Record::Change { shape, change } => {
@@ -266,7 +267,7 @@ impl Plan<'_> {
             Event::Sequences(values) if self.share.takes(Some(0), commit)? => {
                 script.pinned(|script| script.repeated(sequences::SET, &[&sequences::argument(&values)], origin.any()));
             }
-            Event::Sequences(_) => {}
+            Event::Sequences(_) | Event::Branch { .. } | Event::RolledBack { .. } => {}
             Event::Code(code) => batch.codes.extend(self.share.takes(None, commit)?.then_some(code)),
             _ => {
                 self.share.takes(None, commit)?;

@@ -207,12 +207,6 @@ impl Script {
         self.entries.clear();
         self.entries.shrink_to(1024);
     }
-
-    /// Rolls back, and forgets every statement: after an error the server skips those that were still to be prepared.
-    pub async fn abandon(&mut self, wire: &mut Wire) -> Result<()> {
-        *self = Self::default();
-        wire.row(if wire.in_transaction() { "ROLLBACK; DEALLOCATE ALL" } else { "DEALLOCATE ALL" }).await.map(drop)
-    }
 }
 
 /// A failure comes with the place of its statement among `entries`.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use foldhash::HashMap;
 use syncline_common::change::{Event, Form, Shape};
@@ -13,6 +14,9 @@ use super::grouping::{Grouping, Router};
 use super::mapping::Mapping;
 use crate::target::stored::StoredTable;
 use crate::target::table::Target;
+
+/// Several links may prepare statements in one session.
+static SERIAL: AtomicU32 = AtomicU32::new(0);
 
 /// What to do with the changes of one shape.
 pub struct Resolved {
@@ -43,7 +47,6 @@ pub struct Tables {
     /// Those that events have asked about, by their ids on the source.
     targets: HashMap<u32, Option<Arc<Target>>>,
     grouping: Option<Arc<Grouping>>,
-    serial: u32,
 }
 
 impl Tables {
@@ -94,7 +97,6 @@ impl Tables {
             self.targets.extend(ids.into_iter().zip(targets));
         }
         for (bytes, shape) in new {
-            self.serial += 1;
             let (table, snapshot) = (shape.table, self.stored.get(&shape.table).and_then(|table| table.snapshot));
             let (router, mapping) = (self.grouping.as_ref().map(|grouping| grouping.router(&shape)), self.map(shape));
             let whole =
@@ -127,7 +129,8 @@ impl Tables {
                 change: format!("has a new type for column {}", quote::shown(&column.name)),
             });
         }
-        Mapping::new(self.serial, shape, target).map_err(|cause| Fault::Mismatch { table, cause })
+        Mapping::new(SERIAL.fetch_add(1, Ordering::Relaxed), shape, target)
+            .map_err(|cause| Fault::Mismatch { table, cause })
     }
 
     /// What follows from an event about a table, which committed at `commit`.

@@ -15,6 +15,7 @@ use syncline_common::pg::{Client, Server, catalog};
 
 use super::*;
 use crate::target::stored::{self, StoredTable};
+use syncline_common::pg::Sql;
 
 const SEED: u64 = 2;
 const KEYS: i32 = 24;
@@ -132,7 +133,7 @@ impl Source {
             }
             Step::Truncate => {
                 self.rows[table].clear();
-                let shapes = vec![self.builder.place(&self.shapes[table])];
+                let shapes = vec![self.builder.shapes.place(&self.shapes[table])];
                 return self.builder.push(&Record::Truncate { shapes }).unwrap();
             }
             Step::Insert(k, u) => (None, Some([key(k), value(u), fresh]), false),
@@ -164,7 +165,7 @@ impl Source {
             (old, Some(new)) => Change::Update { old, new },
             (old, None) => Change::Delete { old: old.unwrap() },
         };
-        let shape = self.builder.place(&self.shapes[table]);
+        let shape = self.builder.shapes.place(&self.shapes[table]);
         self.builder.push(&Record::Change { shape, change }).unwrap();
     }
 
@@ -183,7 +184,7 @@ async fn rows(client: &mut Client) -> Vec<Vec<Values>> {
 }
 
 /// Puts the tables back to their first rows, tampers with them, and returns an applier for them.
-async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &Arc<Queue>) -> Applier {
+async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &Arc<Queue>) -> (Connection, Applier) {
     let refill = TABLES.map(|(name, ..)| {
         format!("DELETE FROM public.{name}; INSERT INTO public.{name} (k, u, big) SELECT k, k, k FROM generate_series(0, {KEYS} - 1, 2) k;")
     });
@@ -196,7 +197,8 @@ async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &
         (id, StoredTable { source, snapshot: Some(Position(1)), ..Default::default() })
     };
     let tables: BTreeMap<_, _> = (0..).zip(TABLES).map(table).collect();
-    Applier::new(server.wire().await.unwrap(), lease(), tables, queue.clone(), Position(1)).await.unwrap()
+    let connection = Connection::new(server.wire().await.unwrap()).await.unwrap();
+    (connection, Applier::new(lease(), tables, queue.clone(), Position(1)).unwrap())
 }
 
 fn lease() -> Lease {
@@ -204,11 +206,11 @@ fn lease() -> Lease {
 }
 
 /// Applies all that is queued. Returns the fault that stopped it, if any, and how often folding failed.
-async fn drain(applier: &mut Applier, end: Position) -> (Option<Fault>, u32) {
+async fn drain((connection, applier): &mut (Connection, Applier), end: Position) -> (Option<Fault>, u32) {
     let mut fallbacks = 0;
     while applier.position() < end {
         applier.distrusted.clear();
-        match applier.batch(&Bounds::default(), |_, _| String::new()).await {
+        match applier.batch(connection, &Bounds::default(), |_, _| String::new()).await {
             Ok(applied) => fallbacks += u32::from(applied.replayed),
             Err(fault) => return (Some(fault), fallbacks),
         }
@@ -228,7 +230,7 @@ async fn compare(
     let [(folding_server, folded), (replaying_server, replayed)] = sides;
     let mut folding = prepare(folding_server, folded, tampering, &queue).await;
     let mut replaying = prepare(replaying_server, replayed, tampering, &queue).await;
-    replaying.always_replay = true;
+    replaying.1.always_replay = true;
     let mut all_fallbacks = 0;
     for (table, step) in steps.iter().copied().chain([(0, Step::Drain)]) {
         source.play(table, step);
@@ -236,7 +238,7 @@ async fn compare(
         if matches!(step, Step::Drain) {
             let ((fault, fallbacks), (expected, _)) =
                 (drain(&mut folding, Position(source.end)).await, drain(&mut replaying, Position(source.end)).await);
-            assert_eq!((&fault, folding.position()), (&expected, replaying.position()));
+            assert_eq!((&fault, folding.1.position()), (&expected, replaying.1.position()));
             assert_eq!(rows(folded).await, rows(replayed).await);
             if tampering.is_empty() {
                 assert_eq!((&fault, rows(folded).await), (&None, source.sorted_rows()));

@@ -77,6 +77,9 @@ pub async fn finish(shared: &Shared) -> Result<()> {
 /// Forgets the link on the target. Its tables stay, and those that still lack their indexes get them if they can.
 pub async fn abandon(context: &Context) -> Result<()> {
     let (mut client, lease) = (context.server()?.client().await?, context.lease());
+    if let Some(membership) = &context.assignment().group {
+        crate::group::prepared::resolve(&mut client, &membership.id, membership.ledger).await?;
+    }
     if !lease.take(&mut client).await? {
         return Ok(());
     }

@@ -154,7 +154,7 @@ impl Control {
             Some(Action::SwitchTransaction) => self.method = Method::Transaction,
             Some(Action::SwitchTable) => self.method = Method::Table,
             Some(Action::ResetCounters) => return true,
-            Some(Action::Resume | Action::ResumeTransaction | Action::ResumeTable) | None => {}
+            Some(Action::Resume | Action::ResumeTransaction | Action::ResumeTable | Action::Sync) | None => {}
         }
         false
     }

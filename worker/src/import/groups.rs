@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Shared;
 use crate::apply::grouping::{Grouping, Share};
-use crate::apply::{Applier, Bounds};
+use crate::apply::{Applier, Bounds, Connection};
 use crate::target::stored::Stored;
 use crate::target::table::Target;
 
@@ -88,7 +88,7 @@ pub fn dissolve(link: &str) -> String {
 
 /// The groups' connections, which are kept from one barrier to the next.
 #[derive(Default)]
-pub struct Crew(Vec<Applier>);
+pub struct Crew(Vec<(Connection, Applier)>);
 
 /// How a group's run ended.
 enum End {
@@ -112,15 +112,14 @@ impl Crew {
         while self.0.len() < formed.positions.len() {
             let mut wire = context.server()?.wire().await?;
             context.lease().join(&mut wire).await?;
-            self.0.push(
-                Applier::new(wire, context.lease(), stored.tables.clone(), queue.clone(), formed.furthest()).await?,
-            );
+            let applier = Applier::new(context.lease(), stored.tables.clone(), queue.clone(), formed.furthest())?;
+            self.0.push((Connection::new(wire).await?, applier));
         }
         let durable = std::sync::Mutex::new(vec![shared.progress.borrow().durable; formed.positions.len()]);
         let (durable, grouping) = (&durable, &formed.grouping);
-        let one = async |number: usize, applier: &mut Applier, position: &mut Position| {
+        let one = async |number: usize, (connection, applier): &mut (Connection, Applier), position: &mut Position| {
             applier.go_on_from(*position, Share::Group(grouping.clone(), number))?;
-            let end = drive(shared, applier, bounds, halt, |applier, made_durable| {
+            let end = drive(shared, connection, applier, bounds, halt, |applier, made_durable| {
                 *position = applier.position();
                 let mut durable = syncline_common::lock(durable);
                 durable[number] = made_durable.unwrap_or(durable[number]);
@@ -157,6 +156,7 @@ impl Crew {
 
 async fn drive(
     shared: &Shared,
+    connection: &mut Connection,
     applier: &mut Applier,
     bounds: &Bounds,
     halt: &CancellationToken,
@@ -168,7 +168,7 @@ async fn drive(
             () = halt.cancelled() => break,
             ready = applier.ready() => ready?,
         }
-        match shared.batch(applier, bounds, |_, _| String::new()).await {
+        match shared.batch(connection, applier, bounds, |_, _| String::new()).await {
             Ok(done) => {
                 moved(applier, done.durable);
                 if done.barrier {

@@ -11,14 +11,6 @@ use syncline_common::{Position, Result};
 #[derive(Clone, Copy, Debug)]
 pub struct Restart(pub Option<Method>);
 
-struct Seeking<'a>(&'a Queue);
-
-impl Drop for Seeking<'_> {
-    fn drop(&mut self) {
-        self.0.set_sought(false);
-    }
-}
-
 /// Waits for a restart event beyond `after`. Returns None once there has been none up to `limit`. May be cancelled.
 pub async fn restart(
     import: &Import,
@@ -30,7 +22,7 @@ pub async fn restart(
         return if limit.is_some() { Ok(None) } else { std::future::pending().await };
     }
     // The event may lie behind more changes than the queues' limit.
-    let _seeking = (queue.set_sought(true), Seeking(queue));
+    let _seeking = queue.seek();
     let mut reader = queue.read_after(after.max(queue.extent().span.map_or(after, |(start, _)| start)))?;
     loop {
         let frame = reader.next().await?;

@@ -2,8 +2,8 @@
 //! Reception goes on through all of this, except a stop.
 
 pub mod control;
-mod groups;
-mod locks;
+pub mod groups;
+pub mod locks;
 pub mod lookahead;
 mod session;
 
@@ -21,7 +21,7 @@ pub use self::session::establish;
 use crate::Shared;
 
 /// An idle link reconnects for this much progress with no changes in it, so that the slot moves on.
-const IDLE_PROGRESS_BYTES: u64 = 16 << 20;
+pub const IDLE_PROGRESS_BYTES: u64 = 16 << 20;
 
 /// Why a session has ended by itself.
 enum Rest {

@@ -16,7 +16,7 @@ use super::control::{Control, Mode, Now};
 use super::groups::{self, Crew, Formed};
 use super::lookahead::{self, Restart};
 use crate::apply::grouping::{Grouping, Share};
-use crate::apply::{Applier, Bounds, Policy};
+use crate::apply::{Applier, Bounds, Connection, Policy};
 use crate::target::stored::Stored;
 use crate::{Shared, copy};
 
@@ -57,7 +57,7 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
     let mut wire = context.server()?.wire().await?;
     let mut stored = Stored::default();
     if lease.take(&mut wire).await? {
-        wire.run(&groups::gather(&lease.link)).await?;
+        wire.run(&(groups::gather(&lease.link) + &crate::group::leaving(&lease.link))).await?;
         stored = Stored::load(&mut wire, &lease).await?;
     }
     if stored.position.is_none() && assignment.established {
@@ -94,7 +94,8 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         .progress
         .send_if_modified(|progress| (progress.state == LinkState::Stopped).then(|| progress.retry()).is_some());
     let _ = queue.watch().wait_for(|extent| extent.covers(position)).await;
-    let applier = Applier::new(wire, lease, stored.tables.clone(), queue.clone(), position).await?;
+    let connection = Connection::new(wire).await?;
+    let applier = Applier::new(lease, stored.tables.clone(), queue.clone(), position)?;
     let formed = stored
         .grouping
         .take()
@@ -107,6 +108,7 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         assignment,
         stored,
         control,
+        connection,
         applier,
         agreed,
         formed,
@@ -125,6 +127,7 @@ struct Session<'a> {
     assignment: Arc<Assignment>,
     stored: Stored,
     control: Control,
+    connection: Connection,
     applier: Applier,
     /// Tables that were copied at different snapshots agree only once import has passed this.
     agreed: Option<Position>,
@@ -215,7 +218,7 @@ impl Session<'_> {
 
     /// Commits statements durably, and so all that came before.
     async fn write(&mut self, statements: &str) -> Result<()> {
-        let durable = self.applier.write(statements).await?;
+        let durable = self.applier.write(&mut self.connection, statements).await?;
         self.queue.release(durable);
         self.shared.progress.send_modify(|progress| progress.durable = durable);
         Ok(())
@@ -235,6 +238,8 @@ impl Session<'_> {
             time: import.max_commit_wait,
             delay: import.delay.filter(|_| self.control.copied),
             policy: Policy::new(import, &self.control.settlements),
+            imported: self.stored.early.clone(),
+            within: None,
         }
     }
 
@@ -251,7 +256,7 @@ impl Session<'_> {
         if self.wanted.is_none() {
             let (stored, import) = (&self.stored, &self.assignment.definition.import);
             self.wanted =
-                Some(self.applier.with_catalog(async |wire| groups::choose(wire, stored, import).await).await?);
+                Some(self.connection.with_catalog(async |wire| groups::choose(wire, stored, import).await).await?);
         }
         Ok(self.formed.as_ref().is_none_or(|formed| Some(&formed.grouping) == self.wanted.as_ref()))
     }
@@ -321,7 +326,7 @@ impl Session<'_> {
             }
             if met { storing(link, control, if reset { RESET_COUNTERS } else { "" }) } else { String::new() }
         };
-        let done = shared.batch(&mut self.applier, &bounds, act).await?;
+        let done = shared.batch(&mut self.connection, &mut self.applier, &bounds, act).await?;
         done.durable.into_iter().for_each(|durable| self.queue.release(durable));
         shared.progress.send_modify(|progress| {
             (progress.applied, progress.durable) =

@@ -10,9 +10,20 @@ CREATE TABLE syncline.target_links (
   deletes bigint NOT NULL DEFAULT 0,
   truncates bigint NOT NULL DEFAULT 0,
   settled bigint NOT NULL DEFAULT 0,
-  control json, -- whether import runs, and by which method
+  sync_group text,
+    sync_point bigint,
+    synced_at timestamptz,
+    early pg_lsn[] NOT NULL DEFAULT '{}', -- the commits beyond the position that the sync point includes
+    manager_group text, -- the group's id, and the round that its latest manager began with
+    manager_round bigint,
+    control json, -- whether import runs, and by which method
   grouping json -- which import group takes which rows, for as long as target_groups has rows for the link
 );
+
+-- For readers: the sync point that each synchronous group's rows in this database stand at.
+CREATE VIEW syncline.sync_points AS
+SELECT sync_group AS name, min(sync_point) AS sync_point, min(synced_at) AS synced_at
+FROM syncline.target_links WHERE sync_group IS NOT NULL GROUP BY sync_group;
 
 -- Under method table, each import group has a position and counts of its own, beyond the link's.
 CREATE TABLE syncline.target_groups (

@@ -1,6 +1,6 @@
 //! What a link keeps in the target's `syncline` schema.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use syncline_common::pg::catalog::{self, Table};
@@ -14,7 +14,8 @@ use crate::copy::steps::{Phase, Step};
 use crate::import::control::Control;
 
 pub const SCHEMA: &str = include_str!("schema.sql");
-pub const REMOVAL: &str = "DROP TABLE syncline.conflicts, syncline.target_groups, syncline.target_steps, syncline.target_tables, syncline.target_links";
+pub const REMOVAL: &str = "DROP VIEW syncline.sync_points;
+    DROP TABLE syncline.conflicts, syncline.target_groups, syncline.target_steps, syncline.target_tables, syncline.target_links";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct StoredTable {
@@ -29,6 +30,8 @@ pub struct StoredTable {
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Stored {
     pub position: Option<Position>,
+    pub sync_point: Option<u64>,
+    pub early: BTreeSet<Position>,
     pub control: Option<Control>,
     pub grouping: Option<Grouping>,
     pub group_positions: Vec<Position>,

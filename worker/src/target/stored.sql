@@ -1,6 +1,8 @@
 SELECT json_build_object(
   'position', position,
-  'control', control,
+  'sync_point', sync_point,
+    'early', early,
+    'control', control,
   'grouping', grouping,
   'group_positions', (SELECT coalesce(json_agg(position ORDER BY number), '[]') FROM syncline.target_groups WHERE link = $1),
   'group_counts', (SELECT coalesce(json_agg(g), '[]') FROM syncline.target_groups g WHERE link = $1),

@@ -1,0 +1,47 @@
+//! A source's part in its group's rounds: it says where its log ends, and what is in doubt.
+
+use std::convert::Infallible;
+
+use syncline_common::codec::Malformed;
+use syncline_common::pg::Sql;
+use syncline_common::round::{Answer, Ask};
+use syncline_common::transport::Stream;
+use syncline_common::{Fault, Result};
+
+use crate::Shared;
+
+const IN_DOUBT: &str =
+    "SELECT to_json(ARRAY(SELECT gid FROM pg_prepared_xacts WHERE database = current_database()))::text";
+
+pub async fn converse(shared: &Shared, stream: &mut Stream) -> Result<Infallible> {
+    let talk = async {
+        loop {
+            let ask = stream.incoming.receive().await?;
+            stream.outgoing.send(&answer(shared, ask).await?).await?;
+        }
+    };
+    tokio::select! {
+        biased;
+        fault = shared.context.failed() => Err::<_, Fault>(fault),
+        outcome = talk => outcome,
+    }
+}
+
+async fn answer(shared: &Shared, ask: Ask) -> Result<Answer> {
+    shared.queue().await;
+    let watcher = shared.watcher().await;
+    match ask {
+        Ask::Open { thorough } => {
+            if thorough {
+                watcher.look(shared).await?;
+            }
+            watcher.log_end().await.map(Answer::Opened)
+        }
+        Ask::Close => {
+            // A transaction leaves this list only after its end has been logged.
+            let in_doubt = watcher.client().json(IN_DOUBT, &[]).await?;
+            Ok(Answer::Closed { in_doubt, position: watcher.nudge(shared).await? })
+        }
+        _ => Err(Malformed("an agent was asked what only a worker can answer").into()),
+    }
+}

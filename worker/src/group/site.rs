@@ -1,0 +1,352 @@
+//! One session on a target database, in which all of a group's members there are imported.
+//!
+//! A round's rows, positions and sync point share one transaction, and each position moves by compare-and-swap.
+//! Whatever ends the conversation ends the session. A transaction that is not prepared then rolls back, and one that is
+//! waits for the next conversation, which starts by giving it the outcome that Raft holds.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{select_all, try_join_all};
+use syncline_common::codec::Malformed;
+use syncline_common::control::{Assignment, Order};
+use syncline_common::definition::group::GlobalId;
+use syncline_common::definition::import::Action;
+use syncline_common::pg::{Wire, catalog, quote};
+use syncline_common::position::Durable;
+use syncline_common::queue::Queue;
+use syncline_common::report::{Counts, LinkState};
+use syncline_common::round::{Answer, Ask, ByMember, Cut, Ledger, Membership};
+use syncline_common::{Fault, Result, failpoint};
+use tokio::sync::mpsc;
+
+use super::survey::Survey;
+use super::{member, prepared};
+use crate::apply::grouping::Share;
+use crate::apply::{Applier, Bounds, Connection, Policy};
+use crate::import::{IDLE_PROGRESS_BYTES, groups};
+use crate::target::stored::Stored;
+use crate::{Shared, copy};
+
+const OUT_OF_TURN: Malformed = Malformed("a group's manager spoke out of turn");
+/// While members get ready, a transaction that a deposed manager has had prepared could hold them up.
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Talk {
+    asks: mpsc::Receiver<Ask>,
+    answers: mpsc::Sender<Answer>,
+}
+
+impl Talk {
+    /// May be cancelled.
+    async fn hear(&mut self) -> Result<Ask> {
+        self.asks.recv().await.ok_or_else(|| Fault::Restart("the manager has gone".into()))
+    }
+
+    async fn say(&self, answer: Answer) {
+        let _ = self.answers.send(answer).await;
+    }
+}
+
+pub async fn run(
+    members: Vec<Arc<Shared>>,
+    asks: mpsc::Receiver<Ask>,
+    answers: mpsc::Sender<Answer>,
+) -> Result<Infallible> {
+    let (mut talk, first) = (Talk { asks, answers }, &members[0].context);
+    let (Ask::Settle(ledger), Some(group)) = (talk.hear().await?, first.assignment().group.clone()) else {
+        return Err(OUT_OF_TURN.into());
+    };
+    let mut wire = first.server()?.wire().await?;
+    for member in &members {
+        member.context.lease().displace(&mut wire).await?;
+    }
+    prepared::resolve(&mut wire, &group.id, ledger).await?;
+    for member in &members {
+        if member::show(member, &mut wire).await?.position.is_some() {
+            prepared::fence(&mut wire, &member.context.lease().link, &group.id, ledger).await?;
+        }
+    }
+    talk.say(Answer::Settled { database: catalog::facts(&mut wire).await?.instance }).await;
+
+    let Ask::Ready { global_id, two_phase, timed } = talk.hear().await? else { return Err(OUT_OF_TURN.into()) };
+    if two_phase && let Some(unmet) = prepared::check_two_phase(&mut wire, 1).await? {
+        return Err(Fault::Unmet(vec![unmet]));
+    }
+    let work = async {
+        let stored = until_ready(&members, &mut wire, &group, ledger).await?;
+        let (mut connection, mut tracks) = (Connection::new(wire).await?, Vec::new());
+        for (member, stored) in members.iter().zip(stored) {
+            tracks.push(Track::new(member, stored, &mut connection).await?);
+        }
+        talk.say(Answer::Ready { copied: tracks.iter().any(|track| track.copied) }).await;
+        Site { group, global_id, two_phase, timed, connection, tracks }.serve(&mut talk).await
+    };
+    let failures = members
+        .iter()
+        .map(|member| Box::pin(async { member.context.failed().await.in_link(&member.context.assignment().name) }));
+    tokio::select! {
+        biased;
+        (fault, ..) = select_all(failures) => Err(fault),
+        outcome = work => outcome,
+    }
+}
+
+/// Waits for every member's copy, and has the session work under their leases.
+async fn until_ready(
+    members: &[Arc<Shared>],
+    wire: &mut Wire,
+    group: &Membership,
+    ledger: Ledger,
+) -> Result<Vec<Stored>> {
+    let mut all = Vec::new();
+    for shared in members {
+        let mut ready = shared.member.ready.subscribe();
+        loop {
+            if tokio::time::timeout(RESOLVE_INTERVAL, ready.wait_for(|ready| *ready)).await.is_err() {
+                prepared::resolve(wire, &group.id, ledger).await?;
+                continue;
+            }
+            let stored = member::show(shared, wire).await?;
+            if !stored.needs_copy() {
+                all.push(stored);
+                break;
+            }
+            shared.member.ready.send_replace(false);
+        }
+        shared.context.lease().join(wire).await?;
+    }
+    Ok(all)
+}
+
+/// One member's import.
+struct Track<'a> {
+    shared: &'a Shared,
+    link: Arc<Assignment>,
+    queue: &'a Arc<Queue>,
+    applier: Applier,
+    /// What the target shows.
+    cut: Cut,
+    /// Whether a copy is ahead of that, or lacks its late steps.
+    copied: bool,
+    /// Whether it has import groups on record, from when it ran alone.
+    has_import_groups: bool,
+}
+
+/// What one member has done in a round that is not yet committed.
+#[derive(Default)]
+struct Pending {
+    cut: Cut,
+    counts: Counts,
+    replays: u64,
+    needs_copy: bool,
+}
+
+/// Has `status` look for lock waits, for as long as it lives.
+struct Busy<'a>(&'a Shared);
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.0.progress.send_modify(|progress| progress.busy.clear());
+    }
+}
+
+impl<'a> Track<'a> {
+    async fn new(shared: &'a Shared, mut stored: Stored, connection: &mut Connection) -> Result<Self> {
+        let (link, position) = (shared.context.assignment(), stored.position.unwrap_or_default());
+        let queue = shared.queue.get().expect("a member that is ready has its queue");
+        let _ = queue.watch().wait_for(|extent| extent.covers(position)).await;
+        let copied = !stored.steps.is_empty()
+            || stored.sync_point.is_none()
+            || stored.tables.values().any(|table| table.snapshot > Some(position));
+        let mut applier = Applier::new(shared.context.lease(), stored.tables, queue.clone(), position)?;
+        let has_import_groups = stored.grouping.is_some();
+        applier.share(
+            stored.grouping.take().map_or(Share::All, |grouping| Share::Rest(grouping.into(), stored.group_positions)),
+        );
+        let durable = applier.write(connection, "").await?;
+        let track = Self {
+            shared,
+            link,
+            queue,
+            applier,
+            cut: Cut { position, early: stored.early },
+            copied,
+            has_import_groups,
+        };
+        track.publish(durable);
+        Ok(track)
+    }
+
+    fn publish(&self, durable: Durable) {
+        self.queue.release(durable);
+        self.shared.progress.send_modify(|progress| {
+            (progress.applied, progress.durable) = (Some(durable.position()), durable);
+            progress.state = if self.copied { LinkState::Copying } else { LinkState::Importing };
+            progress.copy.take_if(|_| !self.copied);
+        });
+    }
+
+    fn own<'b, T>(&self, by_member: &'b ByMember<T>) -> Result<&'b T, Malformed> {
+        by_member.get(&self.link.name).ok_or(OUT_OF_TURN)
+    }
+
+    /// Imports what `cut` covers into the open transaction. No cap applies, and no event has any effect.
+    async fn apply(&mut self, connection: &mut Connection, cut: &Cut) -> Result<Pending> {
+        if cut.position < self.cut.position {
+            return Err(Fault::Rewound { read: self.cut.position });
+        }
+        let (link, _busy) = (self.shared.context.assignment(), Busy(self.shared));
+        self.shared.progress.send_modify(|progress| progress.busy = [(None, Instant::now())].into());
+        let settled = |(_, order): &(u64, Order)| {
+            if let Order::Resolve(change, keep) = order { Some((*change, *keep)) } else { None }
+        };
+        let policy =
+            Policy::new(&link.definition.import, &link.orders.iter().rev().filter_map(settled).collect::<Vec<_>>());
+        let (imported, within) = (self.cut.early.clone(), Some(cut.clone()));
+        let bounds = Bounds { until: Some(cut.reach()), policy, imported, within, ..Bounds::default() };
+        let mut pending = Pending { cut: cut.clone(), ..Pending::default() };
+        while self.applier.position() < cut.reach() {
+            self.applier.ready().await?;
+            let done = self.applier.batch(connection, &bounds, |_, _| String::new()).await?;
+            pending.counts += done.counts;
+            pending.replays += u64::from(done.replayed);
+            pending.needs_copy |= done.needs_copy;
+        }
+        Ok(pending)
+    }
+
+    /// Statements that store a sync point. The batches have taken the position past the early branches.
+    fn storing(&self, group: &Membership, round: u64, cut: &Cut) -> String {
+        let (link, group, early) =
+            (quote::literal(&self.link.id), quote::literal(&group.group), quote::join(&cut.early, ","));
+        let dissolve = if self.has_import_groups { groups::dissolve(&self.link.id) } else { String::new() };
+        format!(
+            "{dissolve} UPDATE syncline.target_links SET (position, early, sync_group, sync_point, synced_at) =
+                ('{}', '{{{early}}}', {group}, {round}, clock_timestamp()) WHERE link = {link};",
+            cut.position
+        )
+    }
+
+    async fn committed(&mut self, round: u64, pending: Pending) -> Result<()> {
+        self.applier.go_on_from(pending.cut.position, Share::All)?;
+        (self.cut, self.has_import_groups) = (pending.cut, false);
+        self.shared.progress.send_modify(|progress| {
+            progress.committed(pending.counts);
+            (progress.sync_point, progress.replays) = (Some(round), progress.replays + pending.replays);
+        });
+        if std::mem::take(&mut self.copied) {
+            copy::finish(self.shared).await?;
+        }
+        self.publish(Durable::after_sync(self.cut.position));
+        Ok(())
+    }
+
+    /// Waits until something is waiting beyond the cut, and returns whether it is a sync event. May be cancelled.
+    async fn stirred(&self, by_changes: bool) -> bool {
+        let (mut arrivals, position) = (self.shared.member.arrived.subscribe(), self.cut.position);
+        let waits = |arrived: &member::Arrived| {
+            // Progress with no changes in it is committed now and then, so that the slot moves on.
+            let changes = arrived.change > position || arrived.anything.bytes_since(position) > IDLE_PROGRESS_BYTES;
+            arrived.sync_event > position || (by_changes && changes)
+        };
+        arrivals.wait_for(waits).await.is_ok_and(|arrived| arrived.sync_event > position)
+    }
+}
+
+struct Site<'a> {
+    group: Membership,
+    global_id: Option<GlobalId>,
+    two_phase: bool,
+    timed: bool,
+    connection: Connection,
+    tracks: Vec<Track<'a>>,
+}
+
+impl Site<'_> {
+    async fn serve(mut self, talk: &mut Talk) -> Result<Infallible> {
+        loop {
+            let (round, cuts) = self.until_cut(talk).await?;
+            let pending = self.apply(round, &cuts).await?;
+            failpoint::pass("applied").await;
+            let id = quote::literal(&prepared::id(&self.group.id, round, &self.tracks[0].link.id));
+            if self.two_phase {
+                self.connection.end(&format!("PREPARE TRANSACTION {id}")).await?;
+            }
+            failpoint::pass("prepared").await;
+            talk.say(Answer::Applied).await;
+            let Ask::Commit = talk.hear().await? else { return Err(OUT_OF_TURN.into()) };
+            failpoint::pass("committing").await;
+            self.connection
+                .end(&if self.two_phase { format!("COMMIT PREPARED {id}") } else { "COMMIT".into() })
+                .await?;
+            failpoint::pass("committed").await;
+            let copies = pending.iter().any(|pending| pending.needs_copy);
+            for (track, pending) in self.tracks.iter_mut().zip(pending) {
+                track.committed(round, pending).await.map_err(|fault| fault.in_link(&track.link.name))?;
+            }
+            talk.say(Answer::Committed { copies }).await;
+        }
+    }
+
+    /// Tells the manager what is waiting, and answers its questions until it has made the cut.
+    async fn until_cut(&self, talk: &mut Talk) -> Result<(u64, ByMember<Cut>)> {
+        // With no timer, the event that lets import go on may lie behind more changes than the queues' limit.
+        let awaits_event = |track: &&Track| {
+            !self.timed && track.link.definition.import.on_event.values().any(|action| *action == Action::Sync)
+        };
+        let _seeking: Vec<_> = self.tracks.iter().filter(awaits_event).map(|track| track.queue.seek()).collect();
+        let mut told = None;
+        loop {
+            let stirs = self.tracks.iter().map(|track| Box::pin(track.stirred(self.timed && told.is_none())));
+            let ask = tokio::select! {
+                biased;
+                ask = talk.hear() => ask?,
+                (asked, ..) = select_all(stirs), if told != Some(true) => {
+                    told = Some(asked);
+                    talk.say(Answer::Waiting { asked }).await;
+                    continue;
+                }
+            };
+            talk.say(match ask {
+                Ask::Tail(stretches) => {
+                    Answer::Tail(self.survey(async |track, survey| survey.tail(track.own(&stretches)?).await).await?)
+                }
+                Ask::Head { until, wanted } => {
+                    let head = async |track: &Track, survey: Survey| {
+                        survey.head(&track.cut, *track.own(&until)?, &wanted, &track.link.definition.import).await
+                    };
+                    Answer::Head(self.survey(head).await?)
+                }
+                Ask::Apply { round, cuts } => return Ok((round, cuts)),
+                _ => return Err(OUT_OF_TURN.into()),
+            })
+            .await;
+        }
+    }
+
+    async fn survey<T>(&self, look: impl AsyncFn(&Track, Survey) -> Result<T>) -> Result<ByMember<T>> {
+        let one = async |track: &Track| {
+            let found = look(track, Survey { queue: track.queue, global_id: self.global_id.as_ref() }).await;
+            Ok::<_, Fault>((track.link.name.clone(), found.map_err(|fault| fault.in_link(&track.link.name))?))
+        };
+        Ok(try_join_all(self.tracks.iter().map(one)).await?.into_iter().collect())
+    }
+
+    async fn apply(&mut self, round: u64, cuts: &ByMember<Cut>) -> Result<Vec<Pending>> {
+        let (mut all, mut statements) = (Vec::new(), String::new());
+        self.connection.begin().await?;
+        for track in &mut self.tracks {
+            let cut = track.own(cuts)?;
+            statements += &track.storing(&self.group, round, cut);
+            all.push(track.apply(&mut self.connection, cut).await.map_err(|fault| {
+                if !fault.passes() {
+                    track.shared.progress.send_modify(|progress| progress.failures = vec![fault.clone()]);
+                }
+                fault.without_rows().in_link(&track.link.name)
+            })?);
+        }
+        self.connection.run(&statements).await.map(|()| all)
+    }
+}
