@@ -169,7 +169,7 @@ fn a_members_operands_are_refused_or_ignored_and_only_sync_events_count() {
         (states(&node), &node.link_status()["method"]),
         ("running importing importing".into(), &json!("transaction"))
     );
-    assert_eq!(shards.targets[0].number("SELECT count(DISTINCT xmin::text) FROM east_log"), 1);
+    assert_eq!(shards.commits(), 1);
 }
 
 #[test]

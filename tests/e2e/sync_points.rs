@@ -79,7 +79,7 @@ fn a_prepare_that_the_slot_has_passed_survives_the_loss_of_both_queues_and_a_cra
 
 #[test]
 fn a_backlog_is_read_in_ranges_and_imported_set_wise_as_one_sync_point() {
-    let shards = Shards::merged_on(&Postgres::start("track_commit_timestamp = on"));
+    let shards = Shards::merged();
     let mut node = shards.run("50ms", ["queue.limit = '1MiB'"; 2]);
     node.halt();
     let fill = |side: usize| {
@@ -99,7 +99,7 @@ fn a_backlog_is_read_in_ranges_and_imported_set_wise_as_one_sync_point() {
     assert_has(&node.log(), &["read a range"]);
 
     assert_eq!((node.link_status()["replays"].clone(), shards.sums()), (json!(0), [6, -6]));
-    assert_eq!(shards.targets[0].count("(SELECT DISTINCT pg_xact_commit_timestamp(xmin) FROM (SELECT xmin FROM east_log UNION ALL SELECT xmin FROM west_log) AS rows) AS commits"), 1);
+    assert_eq!(shards.commits(), 1);
 }
 
 #[test]

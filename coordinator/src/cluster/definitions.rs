@@ -19,7 +19,10 @@ pub enum Steering {
     Pause,
     Resume,
     Disable,
-    Forget,
+    /// With `go_on`, its members are started.
+    Forget {
+        go_on: bool,
+    },
 }
 
 fn unsettled(name: &Label) -> Fault {
@@ -108,8 +111,11 @@ impl Cluster {
         let halted = !matches!(group.course, Course::Running | Course::Paused);
         match steering {
             Steering::Disable if group.binds() => group.disabled = Disabled::FromNextStart,
-            Steering::Forget if group.settled => drop(self.groups.remove(name)),
-            Steering::Forget => return Err(unsettled(name)),
+            Steering::Forget { go_on } if group.settled => {
+                self.groups.remove(name);
+                members.iter().filter(|_| go_on).try_for_each(|member| self.order(member, Order::Start))?;
+            }
+            Steering::Forget { .. } => return Err(unsettled(name)),
             _ if !group.binds() => {}
             Steering::Start if halted => {
                 match group.disabled {

@@ -52,10 +52,9 @@ impl Coordinator {
             GroupCommand::Sync => self.request(name, Want::SyncPoint, |_| false).await,
             GroupCommand::Disable => steer(Steering::Disable).await,
             GroupCommand::Drop => {
-                let ran = group.binds() && group.course != Course::Stopped;
+                let go_on = group.binds() && group.course != Course::Stopped;
                 self.stop_group(None, name, Manner::of(When::Immediate)).await?;
-                self.steer((!ran).then_some(id), name, Steering::Forget).await?;
-                if ran { self.order(id, members, |_| async { Ok(Order::Start) }).await } else { Ok(()) }
+                steer(Steering::Forget { go_on }).await
             }
             GroupCommand::Start if !group.binds() => self.order(id, members, |_| async { Ok(Order::Start) }).await,
             GroupCommand::Stop(manner) if !group.binds() => {

@@ -194,6 +194,8 @@ impl Manager {
     pub fn review(&mut self, now: Duration, want: Option<Want>) {
         let due = self.alarm().is_some_and(|alarm| alarm <= now);
         match self.phase {
+            // What is wanted may be just what is about to be served.
+            _ if !self.actions.is_empty() => {}
             Phase::Resting { .. } if due => self.ask_agents(Phase::Polling, Ask::Close),
             Phase::Idle if due || self.urgent || want.is_some() => {
                 (self.opened, self.tentative) = (Some(now), !due && !self.urgent && want == Some(Want::Reception));

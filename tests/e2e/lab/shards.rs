@@ -32,7 +32,7 @@ impl Drop for Stopper<'_> {
 
 impl Shards {
     pub fn merged() -> Self {
-        Self::merged_on(&Postgres::start(""))
+        Self::merged_on(&Postgres::start("track_commit_timestamp = on"))
     }
 
     pub fn merged_on(server: &Arc<Postgres>) -> Self {
@@ -105,6 +105,13 @@ impl Shards {
     /// What the targets show of each side.
     pub fn sums(&self) -> [i64; 2] {
         [0, 1].map(|side| self.targets[side].number(&format!("SELECT sum(balance) FROM {}", NAMES[side])))
+    }
+
+    /// How many transactions wrote the logs of one target.
+    pub fn commits(&self) -> i64 {
+        let rows = "SELECT xmin FROM east_log UNION ALL SELECT xmin FROM west_log";
+        self.targets[0]
+            .number(&format!("SELECT count(DISTINCT pg_xact_commit_timestamp(xmin)) FROM ({rows}) AS written"))
     }
 
     /// Runs `play` under a load of transfers, of which some are rolled back, and whose branches end at different times.
