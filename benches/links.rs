@@ -1,12 +1,8 @@
 //! What 50 links cost on one agent and one worker: `cargo bench --bench links`.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../tests/e2e/lab/mod.rs"]
-mod lab;
-
 use std::time::{Duration, Instant};
 
-use lab::{Cluster, Node, Postgres, assert_equal, definition};
+use syncline_lab::{Cluster, Node, Postgres, assert_equal, definition};
 
 const LINKS: usize = 50;
 const IDLE: Duration = Duration::from_secs(20);

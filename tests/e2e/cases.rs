@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::lab::*;
+use syncline_lab::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {

@@ -1,6 +1,6 @@
 //! Running a cluster: commands, placement, and replacing what is lost.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);";
 

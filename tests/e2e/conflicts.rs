@@ -1,6 +1,6 @@
 //! Conflicts, settled by hand and unattended.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v text, u int UNIQUE);";
 const ROWS: &str = "SELECT string_agg(id || v, ' ' ORDER BY id) FROM t";

@@ -6,7 +6,7 @@ use std::path::Path;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use syncline_common::pg::sandbox::Sandbox;
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const PASSWORD: &str = "pa ss:w/o@rd";
 const RULES: &str = "local all postgres trust

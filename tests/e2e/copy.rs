@@ -1,6 +1,6 @@
 //! The first copy.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const OBJECTS: &str = "
     SELECT conname, pg_get_constraintdef(oid), convalidated FROM pg_constraint WHERE connamespace = 'shop'::regnamespace ORDER BY 1;

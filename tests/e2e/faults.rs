@@ -1,6 +1,6 @@
 //! Kills, crashes and lost state, with all roles in one process.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);";
 

@@ -1,6 +1,6 @@
 //! Following the log: both gears, large transactions, back-pressure and conflicts.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, n int, pad text); CREATE TABLE log (id int, writer int);";
 

@@ -1,6 +1,6 @@
 //! Method `table`.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE_METHOD: &str = "import.method = \"table\"\nimport.connections = 3\n";
 

@@ -9,7 +9,6 @@ mod copy;
 mod faults;
 mod following;
 mod import_groups;
-mod lab;
 mod network;
 mod refusals;
 mod schema;

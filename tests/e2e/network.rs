@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const ALL: [&str; 7] = ["c1", "c2", "c3", "a1", "a2", "w1", "w2"];
 

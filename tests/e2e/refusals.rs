@@ -1,6 +1,6 @@
 //! Bad input gives one clear message and a non-zero exit, and leaves nothing behind.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 

@@ -1,6 +1,6 @@
 //! Schema changes on the source: the link follows them or stops, and never goes on with wrong rows.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v text, n int); INSERT INTO t VALUES (1, 'a', 150);";
 

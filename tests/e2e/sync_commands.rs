@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::*;
+use syncline_lab::*;
 
 fn states(node: &Node) -> String {
     let status = node.status();

@@ -1,6 +1,6 @@
 //! A synchronous group on a cluster, through the loss of each party at each step of a commit.
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const STEPS: [&str; 6] = ["applied", "prepared", "deciding", "decided", "committing", "committed"];
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::*;
+use syncline_lab::*;
 
 #[test]
 fn no_reader_sees_half_a_transfer_from_the_first_sync_point_on_through_kills_on_any_version() {

@@ -10,7 +10,7 @@ use syncline_common::supply::ToAgent;
 use syncline_common::transport::Endpoint;
 use syncline_common::{Result, folder};
 
-use crate::lab::*;
+use syncline_lab::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);";
 

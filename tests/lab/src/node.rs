@@ -15,6 +15,11 @@ pub struct Outcome {
     pub err: String,
 }
 
+/// Cargo builds it beside the folder that holds the running test or benchmark.
+pub fn binary() -> PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("syncline")
+}
+
 pub fn definition(name: &str, source: &Database, target: &Database) -> String {
     format!("[link.{name}]\nsource = \"{}\"\ntarget = \"{}\"\n", source.socket(), target.socket())
 }
@@ -27,6 +32,12 @@ pub struct Node {
     pub wrapper: Vec<String>,
     words: Vec<String>,
     process: Option<Child>,
+}
+
+impl Default for Node {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl Node {
@@ -66,7 +77,8 @@ impl Node {
     }
 
     fn command(&self, words: &[&str]) -> Command {
-        let all: Vec<&str> = self.wrapper.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_syncline")]).collect();
+        let binary = binary().display().to_string();
+        let all: Vec<&String> = self.wrapper.iter().chain([&binary]).collect();
         let mut command = Command::new(all[0]);
         command.args(&all[1..]).args(words).env("SYNCLINE_DATA_DIR", self.data()).env("HOME", self.home.path());
         command.envs(self.env.iter().cloned()).stdin(Stdio::null());

@@ -18,6 +18,12 @@ fn command(words: &[String]) -> Command {
     command
 }
 
+impl Default for Net {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Net {
     pub fn new() -> Self {
         let mut net = Self { holders: Vec::new() };

@@ -5,6 +5,7 @@ mod cluster;
 mod net;
 mod node;
 mod postgres;
+pub mod race;
 mod shards;
 
 use std::time::{Duration, Instant};
@@ -12,8 +13,8 @@ use std::time::{Duration, Instant};
 pub use self::bank::Bank;
 pub use self::cluster::{Cluster, free_address};
 pub use self::net::Net;
-pub use self::node::{Node, definition};
-pub use self::postgres::{Database, Postgres, assert_equal, installations, pair};
+pub use self::node::{Node, Outcome, binary, definition};
+pub use self::postgres::{Database, Postgres, Session, assert_equal, installations, pair};
 
 pub use self::shards::Shards;
 
