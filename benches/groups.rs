@@ -71,10 +71,10 @@ fn lag(interval: &str, shards: &Shards) {
         "DO $$ BEGIN FOR id IN 1..{PINGS} LOOP INSERT INTO ping VALUES (id, clock_timestamp()); COMMIT; PERFORM pg_sleep(0.01); END LOOP; END $$"
     );
     let watch = format!(
-        "CREATE TEMP TABLE seen (id int, ms float8);
+        "SET synchronous_commit = off; CREATE TEMP TABLE seen (id int, ms float8);
          DO $$ DECLARE latest int := 0; BEGIN WHILE latest < {PINGS} LOOP
             WITH new AS (INSERT INTO seen SELECT id, extract(epoch FROM clock_timestamp() - sent) * 1000 FROM ping WHERE id > latest RETURNING id)
-            SELECT coalesce(max(id), latest) INTO latest FROM new; PERFORM pg_sleep(0.002);
+            SELECT coalesce(max(id), latest) INTO latest FROM new; PERFORM pg_sleep(0.002); COMMIT;
          END LOOP; END $$;
          SELECT format('median %s ms, p99 %s ms, most %s ms', round(percentile_cont(0.5) WITHIN GROUP (ORDER BY ms)),
             round(percentile_cont(0.99) WITHIN GROUP (ORDER BY ms)), round(max(ms))) FROM seen"

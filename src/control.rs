@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use syncline_common::control::{Command, ToCoordinator};
+use syncline_common::control::{Command, ToCoordinator, ToNode};
 use syncline_common::definition::{Definitions, Label};
 use syncline_common::member::{CONTROL_FILE, Member, NODE_FILE, Stored};
 use syncline_common::report::Status;
+use syncline_common::supply::ToAgent;
+use syncline_common::transport::{Contact, Stream};
 use syncline_common::{Fault, Result, folder};
 
 /// Long enough for an election, and for a node that is just starting.
@@ -103,6 +105,13 @@ impl Control {
             Some(_) => Err(Fault::Usage("there are several links: name one (for an hds command, with -d)".into())),
             None => Err(Fault::Refused("no link is defined".into())),
         }
+    }
+
+    /// Sends a request to a link's agent itself, for what is too large to go through the leader.
+    pub async fn open_agent(&mut self, link: &Label, request: ToAgent) -> Result<Stream> {
+        let (agent, link): (Contact, String) =
+            self.call(PATIENCE, &ToCoordinator::FindAgent { link: link.clone() }).await?;
+        self.connect(PATIENCE).await?.1.endpoint().open(&agent, &ToNode::Link { link, request }).await
     }
 
     pub async fn members(&mut self, group: &Label) -> Result<Vec<Label>> {

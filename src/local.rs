@@ -69,21 +69,25 @@ impl LocalCluster {
     }
 
     /// Starts all three roles. Only the links in `definitions` do any work. Returns those that get refused.
-    pub async fn serve(&mut self, definitions: Definitions) -> Result<mpsc::UnboundedReceiver<(Label, Fault)>> {
+    pub async fn serve(
+        &mut self,
+        definitions: Definitions,
+        routines: Option<PathBuf>,
+    ) -> Result<mpsc::UnboundedReceiver<(Label, Fault)>> {
         let (refusals, refused) = mpsc::unbounded_channel();
         let local = Local { definitions, refusals };
-        self.host::<Agent>(Role::Agent, local.clone()).await?;
-        self.host::<Worker>(Role::Worker, local).await?;
+        self.host::<Agent>(Role::Agent, None, local.clone()).await?;
+        self.host::<Worker>(Role::Worker, routines, local).await?;
         self.roles.spawn(self.coordinator.clone().run());
         Ok(refused)
     }
 
-    async fn host<S: Service>(&mut self, role: Role, local: Local) -> Result<()> {
+    async fn host<S: Service>(&mut self, role: Role, routines: Option<PathBuf>, local: Local) -> Result<()> {
         let member = Member::new(self.coordinator.local_credentials(role)?, None, Some(ANY_PORT))?;
         self.coordinator.admit(&member).await?;
         let (folder, address) = (self.folder.join(role.word()), member.endpoint().address().to_string());
         self.members.push(member.clone());
-        self.roles.spawn(async move { Host::<S>::run(member, &folder, address, Some(local)).await });
+        self.roles.spawn(async move { Host::<S>::run(member, &folder, routines, address, Some(local)).await });
         Ok(())
     }
 

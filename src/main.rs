@@ -66,7 +66,7 @@ enum Command {
     Conflicts(conflicts::Options),
     /// Settle that one change, and go on
     Resolve(conflicts::Resolve),
-    /// Read a link's import queue
+    /// Read a link's import queue, or carry its changes as files
     #[command(subcommand)]
     Queue(queue::Command),
     /// Undo all that a link did, except the copied tables, or forget a group
@@ -80,7 +80,7 @@ enum Command {
     /// Run an agent, which reads sources
     Agent(serve::Options),
     /// Run a worker, which writes to targets
-    Worker(serve::Options),
+    Worker(serve::WorkerOptions),
     /// Print a token with which one node or person can join
     Token(token::Options),
     /// Store the credentials to command or view a cluster from here
@@ -88,6 +88,9 @@ enum Command {
     /// List, drain, remove or recover nodes
     #[command(subcommand)]
     Node(node::Command),
+    /// Serve a routine in a shared library, as a worker's child
+    #[command(hide = true)]
+    RoutineHost { library: PathBuf },
     #[command(flatten)]
     Datareplicator(hds::Command),
 }
@@ -99,6 +102,9 @@ fn usual_data_dir() -> Result<PathBuf> {
 }
 
 async fn dispatch(arguments: Arguments) -> Result<()> {
+    if let Command::RoutineHost { library } = &arguments.command {
+        return syncline_routine::library::host(library);
+    }
     let folder = &arguments.data_dir.map_or_else(usual_data_dir, Ok)?;
     match arguments.command {
         Command::Demo(options) => demo::run(options).await,
@@ -120,10 +126,13 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
         Command::Apply(options) => apply::run(options, folder).await,
         Command::Definitions => apply::print_stored(folder).await,
         Command::Coordinator(options) => serve::coordinator(options, folder).await,
-        Command::Agent(options) => serve::host::<syncline_agent::Agent>(Role::Agent, options, folder).await,
-        Command::Worker(options) => serve::host::<syncline_worker::Worker>(Role::Worker, options, folder).await,
+        Command::Agent(options) => serve::host::<syncline_agent::Agent>(Role::Agent, options, None, folder).await,
+        Command::Worker(options) => {
+            serve::host::<syncline_worker::Worker>(Role::Worker, options.node, options.routines, folder).await
+        }
         Command::Token(options) => token::run(options, folder).await,
         Command::Login(options) => login::run(options, folder).await,
+        Command::RoutineHost { .. } => unreachable!("it needs no data folder, and is served above"),
         Command::Node(command) => node::run(command, folder).await,
     }
 }

@@ -1,6 +1,7 @@
 //! Checking both sides of a link from this process, before anything is stored.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use syncline_common::definition::{Definitions, Label, Link};
 use syncline_common::fault::Unmet;
@@ -32,6 +33,26 @@ impl Findings {
     }
 }
 
+/// Has each problem with a rule say where in the file that is.
+pub fn locate(unmet: &mut [Unmet], file: Option<&Path>, link: &str) {
+    for unmet in unmet {
+        if let Some((place, file)) = unmet.place.as_ref().zip(file) {
+            unmet.problem = format!("{}: {}", place.locate(file, link), unmet.problem);
+        }
+    }
+}
+
+/// Refuses a link whose rules do not fit its databases, as a wrong definition.
+pub fn refuse_rules(mut unmet: Vec<Unmet>, file: Option<&Path>, link: &str) -> Result<()> {
+    unmet.retain(|unmet| unmet.place.is_some());
+    locate(&mut unmet, file, link);
+    if unmet.is_empty() {
+        Ok(())
+    } else {
+        Err(Fault::Usage(format!("link {link} does not fit its tables:\n  {}", quote::join(unmet, "\n  "))))
+    }
+}
+
 /// Which link of the databases' own records this one is.
 pub enum Known<'a> {
     As(&'a str),
@@ -43,12 +64,15 @@ async fn connect(link: &Link, side: Side) -> Result<Client> {
     link.server(side)?.client().await
 }
 
-pub async fn check(definitions: &Definitions, name: &Label, known: Known<'_>) -> Findings {
+pub async fn check(definitions: &Definitions, name: &Label, known: Known<'_>, routines: Option<&Path>) -> Findings {
     let (link, mut findings) = (&definitions.links[name], Findings::default());
     let grouped = definitions.groups.values().any(|group| group.links.contains(name));
-    let (source, target) = tokio::join!(connect(link, Side::Source), connect(link, Side::Target));
-    let [source, target] = [source, target].map(|side| side.map_err(|fault| findings.faults.push(fault)).ok());
-    if let Err(fault) = check_sides(link, grouped, known, source, target, &mut findings).await {
+    let reach =
+        async |side| if link.database(side).is_files() { Ok(None) } else { connect(link, side).await.map(Some) };
+    let (source, target) = tokio::join!(reach(Side::Source), reach(Side::Target));
+    let [source, target] =
+        [source, target].map(|side| side.map_err(|fault| findings.faults.push(fault)).ok().flatten());
+    if let Err(fault) = check_sides(link, grouped, routines, known, source, target, &mut findings).await {
         findings.faults.push(fault);
     }
     findings
@@ -57,6 +81,7 @@ pub async fn check(definitions: &Definitions, name: &Label, known: Known<'_>) ->
 async fn check_sides(
     link: &Link,
     grouped: bool,
+    routines: Option<&Path>,
     known: Known<'_>,
     mut source: Option<Client>,
     mut target: Option<Client>,
@@ -87,7 +112,7 @@ async fn check_sides(
         offer = Some(found.offer);
     }
     if let Some(target) = &mut target {
-        let found = syncline_worker::check(target, offer.as_ref(), link.copy, &id).await?;
+        let found = syncline_worker::check(target, offer.as_ref(), link.copy, &id, routines).await?;
         findings.unmet.extend(found.unmet);
         findings.notes.extend(found.notes);
         if let Some(offer) = offer.filter(|_| found.missing)

@@ -1,24 +1,30 @@
 //! The agent: it reads a source's log into the extraction queue, and serves that and snapshots to a worker.
 
 mod extract;
+mod files;
+mod mapping;
 mod round;
 mod send;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use syncline_common::host::{Context, Service};
+use syncline_common::identity::Role;
 use syncline_common::queue::Queue;
 use syncline_common::report::{Extraction, Gear};
-use syncline_common::supply::{Ack, ToAgent};
+use syncline_common::supply::{Ack, Examination, Examined, ToAgent};
 use syncline_common::task::on_own_thread;
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side, lock};
 use tokio::sync::{Notify, watch};
 
+use self::files::{export, load};
 pub use self::source::check::{Findings, check};
 pub use self::source::dump::programs_for;
 use self::source::slot::{self, Reading};
@@ -39,18 +45,27 @@ struct Shared {
     /// Whether the slot has been found sound, and the queue follows on from it.
     extracting: watch::Sender<bool>,
     slot_made: Notify,
+    /// Held while a queue file is exported or loaded.
+    carrying: tokio::sync::Mutex<()>,
     reading: Mutex<Option<Reading>>,
     /// The worker's last word, and whether its queue is on another disk.
     ack: watch::Sender<(Ack, bool)>,
     /// The furthest position that somebody waits for.
     marked: watch::Sender<Position>,
     gear: Mutex<Gear>,
+    /// How often tables have been bound to rules.
+    bound: Arc<AtomicU64>,
     /// Types that the stream has shown, which the catalog may no longer.
     types_met: Mutex<BTreeSet<u32>>,
     notes: Mutex<BTreeMap<&'static str, Vec<String>>>,
 }
 
 impl Shared {
+    /// Whether queue files stand in for the source.
+    fn loads(&self) -> bool {
+        self.context.assignment().definition.source.is_files()
+    }
+
     /// Replaces what `status` says on a topic, and logs what is new.
     fn note(&self, topic: &'static str, notes: Vec<String>) {
         let mut all = lock(&self.notes);
@@ -78,6 +93,9 @@ impl Shared {
         if !self.context.lease().take(&mut client).await? && self.context.assignment().source_must_know() {
             return Err(Fault::OtherDatabase(Side::Source));
         }
+        if self.context.assignment().definition.target.is_files() {
+            export::resume(self, &mut client, queue).await?;
+        }
         let watcher = Arc::new(Watcher::new(self.context.clone(), client.clone()).await?);
         self.watcher.send_replace(Some(watcher.clone()));
         let extract = async {
@@ -88,6 +106,8 @@ impl Shared {
                 }
                 let _ = tokio::time::timeout(POLL_INTERVAL, self.slot_made.notified()).await;
             }
+            // A changed definition takes effect from here, before anything more is read.
+            watcher.bind(self, &mut client).await?;
             self.extracting.send_replace(true);
             let (shared, queue) = (self.clone(), queue.clone());
             on_own_thread("extract", move || extract::run(shared, queue)).await
@@ -132,17 +152,20 @@ impl Service for Agent {
     type Report = Extraction;
 
     fn new(context: Arc<Context>) -> Self {
-        let (queue, watcher, extracting, slot_made, reading, ack, marked, gear, types_met, notes) = Default::default();
+        let (queue, watcher, extracting, slot_made, carrying, reading, ack, marked, gear, bound, types_met, notes) =
+            Default::default();
         Self(Arc::new(Shared {
             context,
             queue,
             watcher,
             extracting,
             slot_made,
+            carrying,
             reading,
             ack,
             marked,
             gear,
+            bound,
             types_met,
             notes,
         }))
@@ -156,27 +179,42 @@ impl Service for Agent {
         };
         tokio::select! {
             fault = queue.clone().keep() => fault,
-            fault = shared.context.keep_on("extraction", || shared.session(queue)) => fault,
+            fault = load::work(shared), if shared.loads() => fault,
+            fault = shared.context.keep_on("extraction", || shared.session(queue)), if !shared.loads() => fault,
         }
     }
 
-    fn is_leaders(request: &ToAgent) -> bool {
-        matches!(request, ToAgent::Mark | ToAgent::Raise { .. })
+    fn asker(request: &ToAgent) -> Role {
+        match request {
+            ToAgent::Mark | ToAgent::Raise { .. } => Role::Coordinator,
+            ToAgent::Export { .. } | ToAgent::Load(_) => Role::Admin,
+            _ => Role::Worker,
+        }
     }
 
     async fn answer(&self, request: ToAgent, stream: &mut Stream) -> Result<()> {
         let (shared, context) = (&*self.0, &*self.0.context);
         match request {
-            ToAgent::Describe => {
+            _ if shared.loads() => load::answer(shared, request, stream).await,
+            ToAgent::Export { after, copy } if context.assignment().definition.target.is_files() => {
+                export::run(shared, after, copy, stream).await
+            }
+            ToAgent::Export { .. } => {
+                Err(Fault::Refused("the link has a target: only one with target = \"files\" exports".into()))
+            }
+            ToAgent::Load(_) => {
+                Err(Fault::Refused("the link has a source: only one with source = \"files\" loads".into()))
+            }
+            ToAgent::Describe(_) => {
                 let (mut client, link) = (shared.watcher().await.client(), context.assignment());
                 let findings = check(&mut client, &link.definition, &link.id, link.group.is_some()).await?;
                 stream.outgoing.send(&findings.into_offer()?).await
             }
-            ToAgent::Schema => {
+            ToAgent::Schema(_) => {
                 stream.outgoing.send(&dump::schema(&mut shared.watcher().await.client(), context).await?).await
             }
-            ToAgent::Snapshot => snapshot::export(shared, stream).await,
-            ToAgent::Copy { snapshot } => snapshot::copy(context, &snapshot, stream).await,
+            ToAgent::Snapshot(_) => snapshot::serve(shared, stream).await,
+            ToAgent::Copy { snapshot, position } => snapshot::copy(context, &snapshot, position, stream).await,
             ToAgent::Follow { after, disk } => send::follow(shared, after, &disk, stream).await,
             ToAgent::Raise { code, command } => {
                 shared.queue().await;
@@ -218,7 +256,15 @@ impl Service for Agent {
         }
     }
 
+    async fn examine(Examination { id, definition, .. }: Examination, _: Option<&Path>) -> Result<Examined> {
+        if definition.source.is_files() {
+            return Ok(Examined::default());
+        }
+        let found = check(&mut definition.server(Side::Source)?.client().await?, &definition, &id, false).await?;
+        Ok(Examined { unmet: found.unmet, offer: Some(found.offer) })
+    }
+
     async fn undo(context: &Context) -> Result<()> {
-        setup::undo(context).await
+        if context.assignment().definition.source.is_files() { Ok(()) } else { setup::undo(context).await }
     }
 }

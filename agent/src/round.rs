@@ -32,10 +32,11 @@ async fn answer(shared: &Shared, ask: Ask) -> Result<Answer> {
     let watcher = shared.watcher().await;
     match ask {
         Ask::Open { thorough } => {
-            if thorough {
-                watcher.look(shared).await?;
-            }
-            watcher.log_end().await.map(Answer::Opened)
+            let looked = match if thorough { watcher.look(shared).await } else { Ok(()) } {
+                Err(fault) if fault.sqlstate() == Some("55P03") => false,
+                outcome => outcome.map(|()| true)?,
+            };
+            Ok(Answer::Opened { position: watcher.log_end().await?, looked })
         }
         Ask::Close => {
             // A transaction leaves this list only after its end has been logged.

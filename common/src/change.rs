@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Position;
 use crate::codec::{Fields, Malformed};
 use crate::definition::import::Code;
+use crate::mapped::{Filter, Mapped, TableId};
 use crate::pg::catalog::Table;
 use crate::pg::quote;
 
@@ -52,14 +53,29 @@ pub struct SentColumn {
 }
 
 /// A table's columns, as they were when a change was made.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
-    /// The table's id on the source.
-    pub table: u32,
+    pub table: TableId,
     pub name: Name,
     /// Whether updates and deletes carry the whole old row.
     pub full_identity: bool,
     pub columns: Vec<SentColumn>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mapped: Option<Mapped>,
+    /// How the source's table has changed, if its mapping no longer fits it. Its rows are then empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub misfit: Option<String>,
+}
+
+impl Shape {
+    pub fn filter(&self) -> Option<&Filter> {
+        self.mapped.as_ref()?.filter.as_ref()
+    }
+
+    /// How many values at the start of each row are only there for the filter.
+    pub fn filter_width(&self) -> usize {
+        self.filter().map_or(0, |filter| filter.columns.len()).min(self.columns.len())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,29 +219,29 @@ pub enum Event {
     },
     Sequences(Vec<SequenceValue>),
     /// A table that the link covers has appeared or changed.
-    Defined(Table),
+    Defined(Box<Table>),
     /// A linked table is gone.
     Dropped {
-        table: u32,
+        table: TableId,
     },
     /// The link's definition no longer covers a table.
     Unlinked {
-        table: u32,
+        table: TableId,
     },
     /// A linked table has left the publication, so some of its changes were not sent.
     Unpublished {
-        table: u32,
+        table: TableId,
     },
 }
 
 impl Event {
     /// The id of the table that it is about.
-    pub fn table(&self) -> Option<u32> {
+    pub fn table(&self) -> Option<TableId> {
         match self {
             Event::Marker | Event::Code(_) | Event::Sequences(_) | Event::Branch { .. } | Event::RolledBack { .. } => {
                 None
             }
-            Event::Defined(table) => Some(table.id),
+            Event::Defined(table) => Some(table.linked_id()),
             Event::Dropped { table } | Event::Unlinked { table } | Event::Unpublished { table } => Some(*table),
         }
     }

@@ -10,6 +10,7 @@ use crate::definition::import::{Code, Method, OnGap};
 use crate::definition::{Definitions, Label, Link};
 use crate::identity::{Authority, Der, MemberId, Role};
 use crate::round::Membership;
+use crate::supply::Examination;
 use crate::transport::Contact;
 use crate::{Fault, Position};
 
@@ -34,14 +35,28 @@ pub enum ToCoordinator {
     Renew {
         public_key: Der,
     },
-    /// A worker says that a link's slot and its row on the target both exist.
+    /// A node says that a link's slot and its row on the target both exist, as far as they are at this site.
     Established {
         link: String,
+    },
+    /// An agent says whose queue files a link has begun to load.
+    Adopt {
+        link: String,
+        origin: String,
+    },
+    /// `(Contact, String)`: a link's agent, and the link's id.
+    FindAgent {
+        link: Label,
     },
     /// `Status`. Any coordinator answers, if need be from what it last knew.
     Status,
     /// `Definitions`
     Definitions,
+    /// `Vec<Unmet>`: what the databases have against a link's rules.
+    Examine {
+        name: Label,
+        link: Box<Link>,
+    },
     /// `String`
     Token {
         role: Role,
@@ -209,6 +224,8 @@ pub struct Assignment {
     /// The latest orders, under rising numbers. Each also gives a link that has failed another try.
     pub orders: Vec<(u64, Order)>,
     pub group: Option<Membership>,
+    /// The id of the link whose queue files it loads.
+    pub origin: Option<String>,
     /// The link is being dropped or initialized, so nothing works on it.
     pub retiring: bool,
 }
@@ -259,6 +276,8 @@ pub enum ToNode<R> {
         link: String,
         request: R,
     },
+    /// `Examined`
+    Examine(Box<Examination>),
     /// Opens a manager's conversation with members of its group: `Ask`s go there, and `Answer`s come back.
     Converse {
         links: Vec<String>,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Position;
 use crate::conflict::Conflict;
+use crate::definition::Place;
 
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -34,15 +35,22 @@ pub struct Unmet {
     pub sql: Option<String>,
     /// What else must be done.
     pub advice: Option<String>,
+    /// The part of the definition that is at fault, if one is.
+    pub place: Option<Place>,
 }
 
 impl Unmet {
     pub fn with_sql(side: Side, problem: impl Into<String>, sql: impl Into<String>) -> Self {
-        Self { side, problem: problem.into(), sql: Some(sql.into()), advice: None }
+        Self { side, problem: problem.into(), sql: Some(sql.into()), advice: None, place: None }
     }
 
     pub fn with_advice(side: Side, problem: impl Into<String>, advice: impl Into<String>) -> Self {
-        Self { side, problem: problem.into(), sql: None, advice: Some(advice.into()) }
+        Self { side, problem: problem.into(), sql: None, advice: Some(advice.into()), place: None }
+    }
+
+    /// `problem` holds the remedy.
+    pub fn in_rule(side: Side, rule: usize, key: &str, problem: impl Into<String>) -> Self {
+        Self { side, problem: problem.into(), sql: None, advice: None, place: Some(Place::new(rule, key)) }
     }
 
     pub fn then(self, advice: &str) -> Self {
@@ -117,6 +125,8 @@ pub enum Fault {
     Creation { object: String, cause: String },
     #[error("cannot import {0}")]
     Conflict(Box<Conflict>),
+    #[error("routine {routine} {cause}")]
+    Routine { routine: String, cause: String },
     #[error("cannot place table {table} in an import group: {cause}")]
     Grouping { table: String, cause: String },
     #[error(
@@ -209,7 +219,7 @@ impl Fault {
             Database { code, .. } if sqlstate_passes(code) => Recovery::Retry,
             Database { .. } | SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => Recovery::Stop,
             SchemaChanged { .. } | Mismatch { .. } | Conflict(_) | Grouping { .. } | Malformed(_) => Recovery::Stop,
-            Disagreement(_) | GroupFailed { .. } => Recovery::Stop,
+            Disagreement(_) | GroupFailed { .. } | Routine { .. } => Recovery::Stop,
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
             QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
@@ -253,7 +263,8 @@ impl Fault {
             Conflict(_) => format!(
                 "see `syncline conflicts {link}`; then run `syncline resolve {link} --keep source|target`, or mend the target and run {start}"
             ),
-            Grouping { .. } => format!("correct the link's import groups, or run `syncline resume {link} --method transaction`"),
+            Routine { .. } => format!("mend the routine, then run {start}"),
+Grouping { .. } => format!("correct the link's import groups, or run `syncline resume {link} --method transaction`"),
             Disagreement(_) => format!("mend the data on the sources; {start} then imports what each of them has committed"),
 GroupFailed { member, .. } => format!("remove the cause in {member}, then run {start}"),
 Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),

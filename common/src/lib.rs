@@ -13,10 +13,12 @@ pub mod frame;
 pub mod host;
 pub mod identity;
 pub mod leader;
+pub mod mapped;
 pub mod member;
 pub mod pg;
 pub mod position;
 pub mod queue;
+pub mod queue_file;
 pub mod report;
 pub mod round;
 pub mod supply;
@@ -39,4 +41,10 @@ pub fn cores() -> usize {
 
 pub fn unix_seconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+/// A time as RFC 3339 writes it, within the years 1970 to 9999.
+pub fn time_text(unix_micros: i64) -> String {
+    let since = std::time::Duration::from_micros(unix_micros.clamp(0, 253_402_300_799_000_000) as u64);
+    humantime::format_rfc3339_micros(std::time::UNIX_EPOCH + since).to_string()
 }

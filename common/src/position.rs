@@ -26,6 +26,10 @@ impl Durable {
         Self(position)
     }
 
+    pub fn up_to(self, limit: Position) -> Self {
+        Self(self.0.min(limit))
+    }
+
     pub fn position(self) -> Position {
         self.0
     }

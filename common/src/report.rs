@@ -74,6 +74,9 @@ impl std::ops::AddAssign for Counts {
     }
 }
 
+/// The step of a copy that has all its rows and indexes.
+pub const CATCHING_UP: &str = "catching up";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CopyProgress {
     pub step: String,

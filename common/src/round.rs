@@ -166,7 +166,11 @@ pub enum Ask {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Answer {
-    Opened(Position),
+    /// `looked` is false if a lock kept a thorough look from being taken.
+    Opened {
+        position: Position,
+        looked: bool,
+    },
     Closed {
         position: Position,
         in_doubt: BTreeSet<String>,

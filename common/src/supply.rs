@@ -8,22 +8,26 @@ use serde::{Deserialize, Serialize};
 use crate::Position;
 use crate::change::{Name, SequenceValue};
 use crate::codec::Malformed;
+use crate::definition::Link;
 use crate::definition::import::Code;
+use crate::fault::Unmet;
+use crate::mapped::TableId;
 use crate::pg::catalog::Table;
 use crate::pg::types::Types;
 use crate::position::Durable;
+use crate::queue_file::Head;
 
 /// Each variant names the type of its answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToAgent {
-    /// `Offer`. Changes nothing on the source.
-    Describe,
+    /// `Offer`. Changes nothing on the source. These three are for a target that stands at the position given.
+    Describe(Position),
     /// `Vec<SchemaObject>`. Changes nothing on the source.
-    Schema,
+    Schema(Position),
     /// `Snapshot`, which lasts as long as the stream. Sets the source up first.
-    Snapshot,
+    Snapshot(Position),
     /// Takes one `Part` after another. For each come packed pieces of COPY data, then an empty message.
-    Copy { snapshot: String },
+    Copy { snapshot: String, position: Position },
     /// `()`, then frames for good, while `Ack`s flow back.
     Follow { after: Position, disk: String },
     /// `Position`, which covers all that had committed, and which the stream will soon pass.
@@ -31,6 +35,11 @@ pub enum ToAgent {
     Mark,
     /// Raises an event, once however often the same `command` is sent.
     Raise { code: Code, command: u64 },
+    /// The sections of a queue file. Takes `()` once that is stored, and answers `()` once it counts as exported.
+    Export { after: Option<Position>, copy: bool },
+    /// For each file, by its name and in this order, whether it is new. Then takes the sections of each that is,
+    /// and answers `()` for it once that is stored.
+    Load(Vec<(String, Head)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +73,22 @@ pub struct Offer {
     pub tables: Vec<Table>,
     pub types: Types,
     pub sequences: Vec<Name>,
+}
+
+/// A definition that is not yet stored, for a node to check against its database.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Examination {
+    /// The link's id, if it has one.
+    pub id: String,
+    pub definition: Link,
+    /// For a worker, what the agent has found.
+    pub offer: Option<Offer>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Examined {
+    pub unmet: Vec<Unmet>,
+    pub offer: Option<Offer>,
 }
 
 /// One entry of `pg_dump`'s output.
@@ -103,8 +128,7 @@ pub struct Size {
 /// Some of a table's rows at a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Part {
-    pub table: u32,
-    pub name: Name,
+    pub table: TableId,
     pub columns: Vec<String>,
     pub binary: bool,
     /// None means the whole table.

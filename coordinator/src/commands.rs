@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use crate::Coordinator;
 use crate::cluster::{Cluster, Operation, Steering, role_for};
-use crate::placement::eligible;
+use crate::placement::may_serve;
 
 pub const POLL: Duration = Duration::from_millis(10);
 /// How long a passing fault may hold a command up, before the operator is told of it.
@@ -169,7 +169,10 @@ impl Coordinator {
             let mut others = cluster.members.iter().filter(|(_, other)| other.id != id && up.contains(&other.id));
             if link.seat(side).node == Some(id)
                 && !others.any(|(node, other)| {
-                    cluster.companions(name, side).iter().all(|one| eligible(&cluster.links[one], side, node, other))
+                    cluster
+                        .companions(name, side)
+                        .iter()
+                        .all(|one| may_serve(&cluster.links[one].definition, side, node, other))
                 })
             {
                 return Err(Fault::Refused(format!(

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod commands;
+mod examine;
 mod local;
 mod orders;
 mod placement;

@@ -107,7 +107,8 @@ impl Coordinator {
             self.cluster().links.get(name).is_some_and(|link| link.definition.import.has_restart_events());
         let halted = matches!(status.state, LinkState::Stopped | LinkState::Failed)
             || (status.state == LinkState::Paused && !may_restart);
-        if status.worker.is_none() || halted {
+        let exports = self.cluster().links.get(name).is_some_and(|link| link.definition.target.is_files());
+        if status.worker.is_none() || halted || exports {
             return Ok(Position::default());
         }
         let mark = self.ask::<_, Position>(name, Side::Source, ToAgent::Mark);

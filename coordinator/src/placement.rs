@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use syncline_common::Side;
-use syncline_common::definition::Label;
+use syncline_common::definition::{self, Label};
 use syncline_common::identity::MemberId;
 
 use crate::cluster::{Cluster, Link, Member, Move, role_for};
@@ -27,10 +27,10 @@ pub enum Mobility {
     Free,
 }
 
-pub fn eligible(link: &Link, side: Side, name: &Label, member: &Member) -> bool {
+pub fn may_serve(link: &definition::Link, side: Side, name: &Label, member: &Member) -> bool {
     let allowed = match side {
-        Side::Source => &link.definition.agents,
-        Side::Target => &link.definition.workers,
+        Side::Source => &link.agents,
+        Side::Target => &link.workers,
     };
     member.role == role_for(side) && !member.draining && (allowed.is_empty() || allowed.contains(name))
 }
@@ -49,7 +49,8 @@ pub fn place(cluster: &Cluster, liveness: &Liveness, mobility: impl Fn(&Label, S
             continue;
         }
         let links = || together.iter().map(|name| (name, &cluster.links[name]));
-        let fits = |node: &Label, member: &Member| links().all(|(_, link)| eligible(link, side, node, member));
+        let fits =
+            |node: &Label, member: &Member| links().all(|(_, link)| may_serve(&link.definition, side, node, member));
         let hosts = |node: MemberId| links().filter(|(_, link)| link.seat(side).node == Some(node)).count();
         let gathered = link.seat(side).node.is_some_and(|node| hosts(node) == together.len());
         let candidates = cluster.members.iter().filter(|(name, one)| liveness.up.contains(&one.id) && fits(name, one));
@@ -94,7 +95,6 @@ mod tests {
     use crate::cluster::Operation;
     use crate::cluster::group::Group;
     use crate::cluster::tests::{cluster, label, perform};
-    use syncline_common::definition;
 
     /// Places until nothing moves, and returns the loads of nodes 2 to 5.
     fn settle(cluster: &mut Cluster, up: &[MemberId], down: &[MemberId], mobility: Mobility) -> [usize; 4] {

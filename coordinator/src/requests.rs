@@ -10,7 +10,7 @@ use syncline_common::supply::{ToWorker, Waiting};
 use syncline_common::transport::{Handler, Stream};
 use syncline_common::{Fault, Result, Side, unix_seconds};
 
-use crate::cluster::{Member, Operation};
+use crate::cluster::{Link, Member, Operation};
 use crate::{Coordinator, raft};
 
 const LONGEST_TOKEN: Duration = Duration::from_secs(30 * 86400);
@@ -25,9 +25,16 @@ fn allowed(caller: &Identity, request: &ToCoordinator) -> bool {
         Renew { .. } => true,
         Raft(_) => caller.role == Role::Coordinator,
         Announce { .. } => caller.role.is_node(),
-        Established { .. } => caller.role == Role::Worker,
+        Established { .. } => matches!(caller.role, Role::Worker | Role::Agent),
+        Adopt { .. } => caller.role == Role::Agent,
         Status | Definitions => !caller.role.is_node(),
-        Token { .. } | Wait { .. } | Conflicts { .. } | Waiting { .. } | Command { .. } => caller.role == Role::Admin,
+        FindAgent { .. }
+        | Examine { .. }
+        | Token { .. }
+        | Wait { .. }
+        | Conflicts { .. }
+        | Waiting { .. }
+        | Command { .. } => caller.role == Role::Admin,
     }
 }
 
@@ -76,16 +83,20 @@ impl Handler for Coordinator {
                 to.send(&self.authority.issue(caller, &public_key, None)?).await
             }
             ToCoordinator::Established { link } => {
-                if !self
-                    .confirmed()
-                    .await?
-                    .links
-                    .values()
-                    .any(|one| one.id == link && one.worker.node == Some(caller.id))
-                {
-                    return Err(Fault::Superseded(Side::Target));
-                }
+                self.confirm_seat(caller, &link).await?;
                 to.send(&self.propose(None, Operation::Established { link }).await?).await
+            }
+            ToCoordinator::Adopt { link, origin } => {
+                self.confirm_seat(caller, &link).await?;
+                to.send(&self.propose(None, Operation::Adopt { link, origin }).await?).await
+            }
+            ToCoordinator::FindAgent { link } => {
+                let cluster = self.confirmed().await?;
+                let found = &cluster.links[&cluster.named(&[link])?[0]];
+                let agent = cluster
+                    .contact(found.agent.node)
+                    .ok_or_else(|| Fault::Refused("no agent that may serve the link is up".into()))?;
+                to.send(&(agent, &found.id)).await
             }
             ToCoordinator::Status => to.send(&self.status().await).await,
             ToCoordinator::Definitions => to.send(&self.confirmed().await?.definitions()).await,
@@ -99,6 +110,7 @@ impl Handler for Coordinator {
                 self.propose(None, Operation::Invite { token, issuer, now, expires: now + lifetime.as_secs() }).await?;
                 to.send(&self.authority.credentials(&identity, Some(lifetime), coordinators)?.to_token()).await
             }
+            ToCoordinator::Examine { name, link } => to.send(&self.examine(&name, *link).await?).await,
             ToCoordinator::Wait { links } => to.send(&self.wait(&links).await?).await,
             ToCoordinator::Conflicts { link } => {
                 to.send(&self.ask::<_, Conflicts>(&link, Side::Target, ToWorker::Conflicts).await?).await
@@ -115,6 +127,15 @@ impl Handler for Coordinator {
 }
 
 impl Coordinator {
+    /// An agent speaks only for a link that has no worker's side at this site, or that loads files.
+    async fn confirm_seat(&self, caller: &Identity, id: &str) -> Result<()> {
+        let (cluster, side) =
+            (self.confirmed().await?, if caller.role == Role::Worker { Side::Target } else { Side::Source });
+        let link = cluster.links.values().find(|link| link.id == id && link.seat(side).node == Some(caller.id));
+        let by_files = |link: &&Link| link.definition.source.is_files() || link.definition.target.is_files();
+        link.filter(|link| side == Side::Target || by_files(link)).map(drop).ok_or(Fault::Superseded(side))
+    }
+
     async fn join(&self, token: &Identity, name: Label, address: Option<String>, public_key: Der) -> Result<Welcome> {
         let (id, role, address) = (token.id, token.role, address.map(checked).transpose()?);
         if role.is_node() != address.is_some() {

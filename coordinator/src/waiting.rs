@@ -76,7 +76,8 @@ impl Coordinator {
         }
         let mut links = cluster.named(names)?;
         let groups: BTreeSet<&Label> = links.iter().filter_map(|name| Some(cluster.group_of(name)?.0)).collect();
-        links.retain(|name| cluster.group_of(name).is_none());
+        // What a target at another site shows is not known here.
+        links.retain(|name| cluster.group_of(name).is_none() && !cluster.links[name].definition.target.is_files());
         let judge = |shown: bool, what: &str, name: &Label, option: &str| match shown || names.is_empty() {
             true => Ok(()),
             false => Err(Fault::Refused(format!("{what} {name} is stopped: run `syncline start {option}{name}`"))),

@@ -3,12 +3,12 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use syncline_common::control::{Command, ToCoordinator};
-use syncline_common::definition::{Definitions, Label, settings};
+use syncline_common::definition::{Definitions, Label, Link, settings};
 use syncline_common::{Fault, Result, Side};
 
 use crate::control::{Control, PATIENCE};
 use crate::local::LocalCluster;
-use crate::print;
+use crate::{preflight, print};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -38,7 +38,16 @@ pub async fn run(options: Options, folder: &Path) -> Result<()> {
         ));
     }
     let mut control = Control::new(folder);
-    print::out(difference(&control.call(PATIENCE, &ToCoordinator::Definitions).await?, &definitions));
+    let stored: Definitions = control.call(PATIENCE, &ToCoordinator::Definitions).await?;
+    let has_new_rules =
+        |(name, link): &(&Label, &Link)| !link.rules.is_empty() && stored.links.get(*name) != Some(link);
+    for (name, link) in definitions.links.iter().filter(has_new_rules) {
+        match control.call(PATIENCE, &ToCoordinator::Examine { name: name.clone(), link: link.clone().into() }).await {
+            Ok(unmet) => preflight::refuse_rules(unmet, Some(&options.file), name)?,
+            Err(fault) => tracing::warn!(link = %name, %fault, "its tables are checked only once it starts"),
+        }
+    }
+    print::out(difference(&stored, &definitions));
     if options.dry_run { Ok(()) } else { control.command(Command::Apply(definitions)).await }
 }
 

@@ -15,7 +15,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (mut problems, mut unchecked) = (0, 0);
+    let (mut problems, mut unchecked, mut misdefined, files) = (0, 0, false, options.links.files());
     if options.sql {
         print::out(
             "-- Run this with psql, as a superuser, on the source and on the target. Each runs only its own part.",
@@ -24,7 +24,9 @@ pub async fn run(options: Options) -> Result<()> {
     let definitions = options.links.definitions()?;
     let of_groups = preflight::check_groups(&definitions).await;
     for name in definitions.links.keys() {
-        let mut findings = preflight::check(&definitions, name, Known::ByBothSides).await;
+        let mut findings = preflight::check(&definitions, name, Known::ByBothSides, files.routines.as_deref()).await;
+        preflight::locate(&mut findings.unmet, files.definitions.as_deref(), name);
+        misdefined |= findings.unmet.iter().any(|unmet| unmet.place.is_some());
         findings.unmet.extend(of_groups.iter().filter(|(member, _)| member == name).map(|(_, unmet)| unmet.clone()));
         (problems, unchecked) = (problems + findings.unmet.len(), unchecked + findings.faults.len());
         findings.faults.iter().for_each(|fault| print::fault(&fault.clone().in_link(name)));
@@ -32,6 +34,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     match (problems, unchecked) {
         (0, 0) => Ok(()),
+        _ if misdefined => Err(Fault::Usage("the definitions do not fit the tables".into())),
         (_, 0) if options.sql => Ok(()),
         (1, 0) => Err(Fault::Refused("1 prerequisite is not met".into())),
         (_, 0) => Err(Fault::Refused(format!("{problems} prerequisites are not met"))),

@@ -46,7 +46,7 @@ pub async fn run(Options { subject, force, consent }: Options, folder: &Path) ->
         false => None,
     };
     if let Some(cluster) = &mut stopped {
-        cluster.serve(Definitions::default()).await?;
+        cluster.serve(Definitions::default(), None).await?;
     }
     let outcome =
         Control::new(folder).command(subject.command(GroupCommand::Drop, |link| Command::Drop { link, force })).await;

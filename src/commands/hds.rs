@@ -10,6 +10,7 @@ use syncline_common::report::{Counts, LinkStatus, Status};
 use syncline_common::{Fault, Result};
 
 use super::one_of;
+use super::queue::files;
 use crate::control::{Consent, Control};
 use crate::print;
 
@@ -66,6 +67,8 @@ pub enum Command {
         #[arg(short = 'd')]
         link: Option<Label>,
     },
+    /// Datareplicator's `queue load`
+    Hdssamqin(files::Load),
     /// Datareplicator's `event`
     Hdeevent {
         #[arg(short = 'd')]
@@ -116,6 +119,7 @@ pub async fn run(command: Command, folder: &Path) -> Result<()> {
             link: control.link(link).await?,
             code: number.or(code).expect("one of the two is required"),
         },
+        Command::Hdssamqin(options) => return files::load(options, folder).await,
         Command::Hdsstate { link } => {
             let Status { mut links, groups, .. } = control.status().await?;
             links.retain(|one| link.as_ref().is_none_or(|name| one.name == *name));

@@ -24,6 +24,15 @@ pub struct Options {
     /// A definition file, in place of --source and --target
     #[arg(long, short, conflicts_with_all = ["source", "target"])]
     file: Option<PathBuf>,
+    /// The folder that routines run from [default: that of the definition file]
+    #[arg(long, value_name = "DIR", env = "SYNCLINE_ROUTINES")]
+    routines: Option<PathBuf>,
+}
+
+#[derive(Default)]
+pub struct Files {
+    pub definitions: Option<PathBuf>,
+    pub routines: Option<PathBuf>,
 }
 
 /// The one link of the flag form.
@@ -36,6 +45,11 @@ pub fn main_link(source: String, target: String) -> Result<Definitions> {
 }
 
 impl Options {
+    pub fn files(&self) -> Files {
+        let beside = self.file.as_ref().map(|file| file.with_file_name("."));
+        Files { definitions: self.file.clone(), routines: self.routines.clone().or(beside) }
+    }
+
     pub fn definitions(self) -> Result<Definitions> {
         match self.file {
             Some(file) => Definitions::read(&file),
@@ -45,10 +59,10 @@ impl Options {
 }
 
 pub async fn run(options: Options, folder: &Path) -> Result<()> {
-    let (definitions, told_to_stop) = (options.definitions()?, super::told_to_stop());
+    let (files, definitions, told_to_stop) = (options.files(), options.definitions()?, super::told_to_stop());
     let mut cluster = LocalCluster::open(folder).await?;
     let outcome = tokio::select! {
-        outcome = serve(&mut cluster, definitions, std::io::stderr().is_terminal()) => outcome,
+        outcome = serve(&mut cluster, definitions, files, std::io::stderr().is_terminal()) => outcome,
         () = told_to_stop => Ok(()),
     };
     cluster.close().await;
@@ -56,7 +70,12 @@ pub async fn run(options: Options, folder: &Path) -> Result<()> {
 }
 
 /// Serves until every link has been dropped or refused. May be cancelled.
-pub async fn serve(cluster: &mut LocalCluster, mut definitions: Definitions, show_progress: bool) -> Result<()> {
+pub async fn serve(
+    cluster: &mut LocalCluster,
+    mut definitions: Definitions,
+    files: Files,
+    show_progress: bool,
+) -> Result<()> {
     if let Some(name) = cluster.stored.keys().find(|name| !definitions.links.contains_key(name)) {
         let remedy = format!("define it again, run `syncline drop {name}`, or give another --data-dir");
         return Err(Fault::Refused(format!(
@@ -67,12 +86,28 @@ pub async fn serve(cluster: &mut LocalCluster, mut definitions: Definitions, sho
     definitions.links.values_mut().for_each(|link| (link.agents, link.workers) = Default::default());
     for (name, link) in &definitions.links {
         let stored = cluster.stored.get(name);
+        let check = async || {
+            let findings = preflight::check(
+                &definitions,
+                name,
+                Known::As(stored.map_or("", |stored| &stored.id)),
+                files.routines.as_deref(),
+            )
+            .await;
+            preflight::refuse_rules(findings.unmet.clone(), files.definitions.as_deref(), name).map(|()| findings)
+        };
         let notes = match stored.filter(|stored| stored.established) {
-            Some(stored) => preflight::confirm_same(link, &stored.definition, &stored.id).await.map(|()| Vec::new()),
+            Some(stored) => {
+                preflight::confirm_same(link, &stored.definition, &stored.id)
+                    .await
+                    .map_err(|fault| fault.in_link(name))?;
+                if link.rules != stored.definition.rules {
+                    check().await?;
+                }
+                Ok(Vec::new())
+            }
             None if stored.is_some_and(|stored| stored.initialized) => Ok(Vec::new()),
-            None => preflight::check(&definitions, name, Known::As(stored.map_or("", |stored| &stored.id)))
-                .await
-                .into_result(),
+            None => check().await?.into_result(),
         };
         notes.map_err(|fault| fault.in_link(name))?.iter().for_each(|note| tracing::info!(link = %name, "{note}"));
     }
@@ -85,7 +120,7 @@ pub async fn serve(cluster: &mut LocalCluster, mut definitions: Definitions, sho
     let (coordinator, mut working) =
         (cluster.coordinator.clone(), definitions.links.keys().cloned().collect::<Vec<_>>());
     coordinator.define(definitions.clone()).await?;
-    let mut refused = cluster.serve(definitions).await?;
+    let mut refused = cluster.serve(definitions, files.routines).await?;
     let all_refused = async {
         loop {
             let Some((name, fault)) = refused.recv().await else { return std::future::pending().await };

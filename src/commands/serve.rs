@@ -43,6 +43,15 @@ pub struct CoordinatorOptions {
     node: Options,
 }
 
+#[derive(clap::Args)]
+pub struct WorkerOptions {
+    /// The folder that routines may run from. Without it, none does
+    #[arg(long, value_name = "DIR", env = "SYNCLINE_ROUTINES")]
+    pub routines: Option<PathBuf>,
+    #[command(flatten)]
+    pub node: Options,
+}
+
 fn listening(text: &str) -> Result<SocketAddr, String> {
     let found = text.parse().map_or_else(|_| text.to_socket_addrs(), |port: u16| ("127.0.0.1", port).to_socket_addrs());
     let address = found.map_err(|error| error.to_string())?.next().ok_or("it names no address")?;
@@ -162,8 +171,8 @@ pub async fn coordinator(options: CoordinatorOptions, folder: &Path) -> Result<(
     until_stopped(folder, node.member(Role::Coordinator, folder, first_start), work).await
 }
 
-pub async fn host<S: Service>(role: Role, options: Options, folder: &Path) -> Result<()> {
+pub async fn host<S: Service>(role: Role, options: Options, routines: Option<PathBuf>, folder: &Path) -> Result<()> {
     let address = options.address()?;
-    let work = async |member| Err(Host::<S>::run(member, folder, address, None).await);
+    let work = async |member| Err(Host::<S>::run(member, folder, routines, address, None).await);
     until_stopped(folder, options.member(role, folder, options.join(role, folder)), work).await
 }

@@ -149,6 +149,9 @@ fn a_members_operands_are_refused_or_ignored_and_only_sync_events_count() {
         let file = node.file("wrong.toml", &shards.definitions("off", ["", &operands(&node, &format!("set {wrong}"))]));
         assert_has(&node.fails(2, &["run", "-f", &file]), &["KFRB00847-E", "link west", wrong]);
     }
+    let edited =
+        node.file("wrong.toml", &shards.definitions("off", ["", &rule("west", "from = 'west'; routine = 'mask.py'")]));
+    assert_has(&node.fails(2, &["run", "-f", &edited]), &["KFRB03315-E", "routine mask.py"]);
     let sound = "set commitment_method=fxa_sqle set startmode=trn set ujcodekind=rcv set eventsync=9 set discintvl=1 set commit_wait_time=1
         set eventtbl=1 set eventspd=2 set eventcntreset=3 set cmtintvl=1 set reflect_trn_max_sqlnum=1";
     node.redefine(&shards.definitions("off", [&operands(&node, sound), ""]));

@@ -154,7 +154,7 @@ fn each_role_may_do_only_its_own_work() {
         assert_fault(caller.ask(&worker, &ToNode::<()>::Sync(Some(Default::default()))), "does not allow that");
         assert_fault(caller.ask(&worker, &ToNode::<()>::Undo { link: link.clone() }), "does not allow that");
     }
-    let describe = ToNode::Link { link: link.clone(), request: ToAgent::Describe };
+    let describe = ToNode::Link { link: link.clone(), request: ToAgent::Describe(Default::default()) };
     as_worker.ask(&agent, &describe).unwrap();
     assert_fault(as_other.ask(&agent, &describe), "does not serve that link for this caller");
     assert_fault(as_other.ask(&leader, &ToCoordinator::Established { link }), "another node");

@@ -7,18 +7,21 @@ mod import;
 mod inspect;
 mod progress;
 mod receive;
+mod routines;
 mod target;
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::de::DeserializeOwned;
 use syncline_common::control::ToNode;
 use syncline_common::definition::import::Code;
 use syncline_common::host::{Context, Service};
+use syncline_common::identity::Role;
 use syncline_common::queue::Queue;
 use syncline_common::report::{Import, LinkState};
-use syncline_common::supply::{ToAgent, ToWorker};
+use syncline_common::supply::{Examination, Examined, ToAgent, ToWorker};
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side};
 use tokio::sync::watch;
@@ -43,6 +46,11 @@ struct Shared {
 }
 
 impl Shared {
+    /// Whether the link ends in queue files, which its agent writes.
+    fn has_no_target(&self) -> bool {
+        self.context.assignment().definition.target.is_files()
+    }
+
     /// Sends the link's agent a request. May be cancelled.
     async fn open(&self, request: ToAgent) -> Result<Stream> {
         let assignment = self.context.until(|link| link.partner.is_some()).await;
@@ -139,6 +147,9 @@ impl Service for Worker {
 
     async fn work(&self) -> Fault {
         let (shared, context) = (&self.0, &self.0.context);
+        if shared.has_no_target() {
+            return std::future::pending().await;
+        }
         let queue = match context.persist("opening the queue", || context.open_queue()).await {
             Ok(queue) => shared.queue.get_or_init(|| queue),
             Err(fault) => return fault,
@@ -151,13 +162,16 @@ impl Service for Worker {
                 }
     }
 
-    fn is_leaders(_: &ToWorker) -> bool {
-        true
+    fn asker(_: &ToWorker) -> Role {
+        Role::Coordinator
     }
 
     async fn answer(&self, request: ToWorker, stream: &mut Stream) -> Result<()> {
         let (shared, Stream { incoming, outgoing }) = (&*self.0, stream);
         match request {
+            _ if shared.has_no_target() => {
+                Err(Fault::Refused("the link's target is at another site: do that there".into()))
+            }
             ToWorker::Await => outgoing.send(&shared.shown(incoming.receive()).await?).await,
             ToWorker::Conflicts => outgoing.send(&inspect::conflicts(shared).await?).await,
             ToWorker::Waiting { limit } => {
@@ -177,11 +191,30 @@ impl Service for Worker {
         let drained =
             queue.zip(applied).is_some_and(|(queue, at)| extent.covers(at) && queue.first_commit_after(at).is_none());
         let (report, link) = (self.0.progress.borrow().report(extent, drained), self.0.context.assignment());
-        // A member's orders are in force as soon as its node has them.
-        Import { obeyed: if link.group.is_some() { link.last_order() } else { report.obeyed }, ..report }
+        // With no import of its own, a link's orders are in force as soon as its node has them.
+        match (self.0.has_no_target(), &link.group) {
+            (true, _) => Import {
+                obeyed: link.last_order(),
+                state: if link.running { LinkState::Importing } else { LinkState::Stopped },
+                ..report
+            },
+            (_, Some(_)) => Import { obeyed: link.last_order(), ..report },
+            _ => report,
+        }
+    }
+
+    async fn examine(Examination { id, definition, offer }: Examination, routines: Option<&Path>) -> Result<Examined> {
+        if definition.target.is_files() {
+            return Ok(Examined::default());
+        }
+        let mut client = definition.server(Side::Target)?.client().await?;
+        Ok(Examined {
+            unmet: check(&mut client, offer.as_ref(), definition.copy, &id, routines).await?.unmet,
+            offer: None,
+        })
     }
 
     async fn undo(context: &Context) -> Result<()> {
-        copy::abandon(context).await
+        if context.assignment().definition.target.is_files() { Ok(()) } else { copy::abandon(context).await }
     }
 }

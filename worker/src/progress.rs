@@ -23,6 +23,8 @@ pub struct Progress {
     pub applied: Option<Position>,
     pub durable: Durable,
     pub sync_point: Option<u64>,
+    /// What follows this is needed by a table that is being copied, whatever the link has applied.
+    pub held: Option<Position>,
     pub counts: Counts,
     pub replays: u64,
     pub copy: Option<CopyProgress>,
@@ -50,6 +52,11 @@ pub struct Progress {
 impl Progress {
     pub fn last_heard(&self) -> u64 {
         self.heard.keys().next_back().copied().unwrap_or_default()
+    }
+
+    /// The position that the queue must cover.
+    pub fn needed(&self) -> Option<Position> {
+        self.applied.map(|applied| self.held.map_or(applied, |held| held.min(applied)))
     }
 
     /// Import is about to be tried again.

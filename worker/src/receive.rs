@@ -21,7 +21,7 @@ const ACK_PAUSE: Duration = Duration::from_millis(20);
 
 pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> {
     let mut progress = shared.progress.subscribe();
-    let uncovered = |progress: &Progress| progress.applied.filter(|applied| !queue.extent().covers(*applied));
+    let uncovered = |progress: &Progress| progress.needed().filter(|needed| !queue.extent().covers(*needed));
     let _ = progress.wait_for(|progress| progress.applied.is_some() || queue.extent().span.is_some()).await;
     let (refill, own) = (uncovered(&progress.borrow()), queue.clone());
     let after = refill.or(blocking(move || own.drop_unfinished()).await?).unwrap_or_default();

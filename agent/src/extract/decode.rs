@@ -3,19 +3,21 @@
 //! A group's member is also sent prepared transactions. Their rows are parked, and go into the frames at COMMIT PREPARED,
 //! so the stream stays in commit order and never holds anything that is not committed.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashMap;
 use syncline_common::change::{Begin, Change, Event, Form, Name, Record, Row, SentColumn, Shape, Value};
 use syncline_common::codec::{self, Fields, Malformed};
-use syncline_common::frame::{Builder, Parked, Shapes};
+use syncline_common::frame::{Builder, Parked};
 use syncline_common::pg::types::Types;
-use syncline_common::pg::{Message, quote};
+use syncline_common::pg::{EPOCH_MICROS, Message, quote};
 use syncline_common::{Fault, Position, Side};
 
-/// From the Unix epoch to PostgreSQL's.
-pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
+use crate::mapping::recipe::Shaper;
+use crate::mapping::record::Timeline;
 
 /// What to ask pgoutput for. It has one switch for all columns, so one type that cannot travel in binary means text.
 #[derive(Clone, Default)]
@@ -29,9 +31,16 @@ pub struct Dialect {
     pub two_phase: bool,
     /// Where large prepared transactions are parked.
     pub folder: PathBuf,
+    pub timeline: Arc<Timeline>,
+    /// How often tables had been bound when that was read, and how often they have been by now.
+    pub bound: (u64, Arc<AtomicU64>),
 }
 
 impl Dialect {
+    pub fn confirm(&self) -> Result<(), Stumble> {
+        if self.bound.0 == self.bound.1.load(Ordering::SeqCst) { Ok(()) } else { Err(Stumble::Rebound) }
+    }
+
     /// pgoutput's options, each as `write` puts its name and its value.
     pub fn options(&self, write: impl Fn(&str, &str) -> String) -> String {
         let (version, binary) = (if self.two_phase { "3" } else { "1" }, self.binary.to_string());
@@ -45,6 +54,8 @@ impl Dialect {
 pub enum Stumble {
     /// A column's type was not known when the dialect was chosen.
     NewType(u32),
+    /// A table has been bound to a rule since then.
+    Rebound,
     Fault(Box<Fault>),
 }
 
@@ -62,6 +73,7 @@ enum Relation {
 pub struct Decoder {
     pub builder: Builder,
     dialect: Arc<Dialect>,
+    shaper: Shaper,
     relations: HashMap<u32, Relation>,
     /// Inside a transaction that the starting position already covers.
     skipping: bool,
@@ -76,7 +88,8 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(dialect: Arc<Dialect>, after: Position) -> Self {
         let (relations, skipping, parked, preparing, committing) = Default::default();
-        Self { builder: Builder::new(after), dialect, relations, skipping, parked, preparing, committing }
+        let shaper = Shaper::new(dialect.timeline.clone(), dialect.binary);
+        Self { builder: Builder::new(after), dialect, shaper, relations, skipping, parked, preparing, committing }
     }
 
     /// Goes on with another stretch of the same slot.
@@ -97,15 +110,16 @@ impl Decoder {
     #[inline]
     pub fn feed(&mut self, message: &[u8]) -> Result<(), Stumble> {
         let mut fields = Fields(message);
-        let record = match fields.u8()? {
+        let (shapes, record): (Cow<[Arc<[u8]>]>, _) = match fields.u8()? {
             b'B' => {
                 let commit = Position(fields.u64()?);
                 self.skipping = commit < self.builder.position();
-                Record::Begin(Begin { commit, unix_micros: (fields.u64()? as i64).saturating_add(EPOCH_MICROS) })
+                let unix_micros = (fields.u64()? as i64).saturating_add(EPOCH_MICROS);
+                (Cow::default(), Record::Begin(Begin { commit, unix_micros }))
             }
             b'C' => {
                 fields.bytes(9)?;
-                Record::Commit { end: Position(fields.u64()?) }
+                (Cow::default(), Record::Commit { end: Position(fields.u64()?) })
             }
             b'R' => return self.relation(fields),
             tag @ (b'b' | b'P' | b'K' | b'r') => return self.phase(tag, fields),
@@ -116,9 +130,12 @@ impl Decoder {
                 let (table, change) = (fields.u32()?, change(tag, &mut fields)?);
                 match (self.relations.get(&table).ok_or(UNDESCRIBED)?, change) {
                     (Relation::Table(shape), change) => {
-                        Record::Change { shape: shapes_of(&mut self.preparing, &mut self.builder).place(shape), change }
+                        (std::slice::from_ref(shape).into(), Record::Change { shape: 0, change })
                     }
-                    (Relation::Events, Change::Insert { new }) => return self.event(new),
+                    (Relation::Events, Change::Insert { new }) => {
+                        let Some(event) = self.event(new)? else { return Ok(()) };
+                        (Cow::default(), Record::Event(event))
+                    }
                     (Relation::Events, _) => return Ok(()),
                 }
             }
@@ -126,22 +143,18 @@ impl Decoder {
                 let (count, _options, mut shapes) = (fields.u32()?, fields.u8()?, Vec::new());
                 for _ in 0..count {
                     if let Relation::Table(shape) = self.relations.get(&fields.u32()?).ok_or(UNDESCRIBED)? {
-                        shapes.push(shapes_of(&mut self.preparing, &mut self.builder).place(shape));
+                        shapes.push(shape.clone());
                     }
                 }
-                Record::Truncate { shapes }
+                let places = (0..shapes.len() as u32).collect();
+                (shapes.into(), Record::Truncate { shapes: places })
             }
             _ => return Err(Malformed("pgoutput sent a message of no known kind").into()),
         };
-        self.push(&record)
-    }
-
-    #[inline]
-    fn push(&mut self, record: &Record<'_>) -> Result<(), Stumble> {
         match &mut self.preparing {
-            Some(parked) => Ok(parked.push(record, &self.dialect.folder)?),
+            Some(parked) => Ok(parked.push(&shapes, record, &self.dialect.folder)?),
             None if self.skipping => Ok(()),
-            None => Ok(self.builder.push(record)?),
+            None => Ok(self.shaper.push(&mut self.builder, &shapes, record)?),
         }
     }
 
@@ -167,7 +180,7 @@ impl Decoder {
             _ => (Position(end.0.saturating_sub(1)), Event::RolledBack { id }, Parked::default()),
         };
         if commit >= self.builder.position() {
-            self.builder.push(&Record::Begin(Begin { commit, unix_micros }))?;
+            self.shaper.push(&mut self.builder, &[], Record::Begin(Begin { commit, unix_micros }))?;
             self.builder.push(&Record::Event(event.into()))?;
             self.committing = Some((parked, end));
         }
@@ -179,21 +192,21 @@ impl Decoder {
     #[inline]
     pub fn replay(&mut self) -> Result<bool, Stumble> {
         let Some((parked, end)) = &mut self.committing else { return Ok(false) };
-        if !parked.replay(&mut self.builder, &self.dialect.folder)? {
+        if !parked.replay(&self.dialect.folder, |shapes, record| self.shaper.push(&mut self.builder, shapes, record))? {
             self.builder.push(&Record::Commit { end: *end })?;
             self.committing = None;
         }
         Ok(self.committing.is_some())
     }
 
-    fn event(&mut self, row: Row<'_>) -> Result<(), Stumble> {
+    fn event(&self, row: Row<'_>) -> Result<Option<Box<Event>>, Malformed> {
         let mut values = Vec::new();
         row.split(3, &mut values)?;
         if values[1] != Value::Bytes(self.dialect.link.as_bytes()) {
-            return Ok(());
+            return Ok(None);
         }
-        let event = serde_json::from_slice(values[2].bytes().unwrap_or_default());
-        self.push(&Record::Event(event.map_err(|_| Malformed("a row in syncline.events is no event"))?))
+        serde_json::from_slice(values[2].bytes().unwrap_or_default())
+            .map_err(|_| Malformed("a row in syncline.events is no event"))
     }
 
     fn relation(&mut self, mut fields: Fields<'_>) -> Result<(), Stumble> {
@@ -202,7 +215,8 @@ impl Decoder {
             self.relations.insert(table, Relation::Events);
             return Ok(());
         }
-        let mut shape = Shape { table, name, full_identity: fields.u8()? == b'f', columns: Vec::new() };
+        self.dialect.confirm()?;
+        let mut shape = Shape { table: table.into(), name, full_identity: fields.u8()? == b'f', ..Shape::default() };
         for _ in 0..fields.u16()? {
             let (identifies, name) = (fields.u8()? & 1 == 1, fields.text()?.into());
             let (type_id, modifier) = (fields.u32()?, fields.u32()? as i32);
@@ -212,14 +226,11 @@ impl Decoder {
             };
             shape.columns.push(SentColumn { name, identifies, form, type_id, modifier });
         }
-        self.relations.insert(table, Relation::Table(codec::encode(&shape).into()));
+        let encoded = codec::encode(&shape).into();
+        self.shaper.learn(&encoded, shape);
+        self.relations.insert(table, Relation::Table(encoded));
         Ok(())
     }
-}
-
-#[inline]
-fn shapes_of<'a>(preparing: &'a mut Option<Parked>, builder: &'a mut Builder) -> &'a mut Shapes {
-    preparing.as_mut().map_or(&mut builder.shapes, |parked| &mut parked.shapes)
 }
 
 const UNDESCRIBED: Malformed = Malformed("pgoutput sent a change to a table that it had not described");

@@ -8,6 +8,7 @@ mod witness;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use syncline_common::pg::types::Types;
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::decode::{Dialect, Stumble};
 use crate::Shared;
+use crate::mapping::record;
 use crate::source::slot::{self, Reading};
 
 /// How often the slot is moved while nothing streams from it. Each move costs the source a pass over the log.
@@ -38,7 +40,7 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Infallible> {
     let mut setbacks = 0;
     loop {
         match turn(&shared, &queue, &mut setbacks).await {
-            Ok(()) => {}
+            Ok(()) | Err(Stumble::Rebound) => {}
             Err(Stumble::NewType(id)) => drop(lock(&shared.types_met).insert(id)),
             Err(Stumble::Fault(fault)) => return Err(explain(&shared, *fault).await),
         }
@@ -147,7 +149,24 @@ async fn dialect(shared: &Shared) -> Result<Arc<Dialect>> {
     let mut ids: Vec<u32> = client.json(sql, &[&publication]).await?;
     ids.extend(lock(&shared.types_met).iter());
     let types = Types::load(&mut client, ids.clone()).await?;
-    let binary = ids.iter().all(|id| types.binary_as(*id).is_some());
+    let bound = (shared.bound.load(Ordering::SeqCst), shared.bound.clone());
+    let timeline = Arc::new(record::timeline(&mut client, &assignment.id).await?);
+    // Routines are given text.
+    let edited = timeline
+        .values()
+        .flatten()
+        .flat_map(|(_, bound)| &bound.bindings)
+        .any(|binding| binding.rule.routine.is_some());
+    let binary = !edited && ids.iter().all(|id| types.binary_as(*id).is_some());
     let (two_phase, folder) = (assignment.group.is_some(), shared.context.folder.clone());
-    Ok(Arc::new(Dialect { link: assignment.id.clone(), publication, binary, types, two_phase, folder }))
+    Ok(Arc::new(Dialect {
+        link: assignment.id.clone(),
+        publication,
+        binary,
+        types,
+        two_phase,
+        folder,
+        timeline,
+        bound,
+    }))
 }

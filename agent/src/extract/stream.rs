@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use syncline_common::codec::Fields;
-use syncline_common::pg::Wire;
+use syncline_common::pg::{EPOCH_MICROS, Wire};
 use syncline_common::{Fault, Position, Result, lock};
 
-use super::decode::{Decoder, EPOCH_MICROS, Stumble};
+use super::decode::{Decoder, Stumble};
 use super::{Extraction, gears};
 use crate::source::slot;
 
@@ -63,6 +63,7 @@ pub async fn follow(
         if now >= last_tick + TICK / 2 {
             last_tick = now;
             follower.tick(wire).await?;
+            extraction.dialect.confirm()?;
         }
         follower.append()?;
         if extraction.queue.extent().full || follower.outrun(setbacks) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use syncline_common::control::slot_name;
-use syncline_common::definition::Link;
+use syncline_common::definition::{Link, Place};
 use syncline_common::fault::Unmet;
 use syncline_common::pg::catalog::{self, Facts};
 use syncline_common::pg::{Client, Sql, quote};
@@ -49,15 +49,32 @@ pub async fn check(client: &mut Client, link: &Link, id: &str, grouped: bool) ->
     let name = slot_name(id);
     let facts = catalog::facts(client).await?;
     let settings: Settings = client.json(include_str!("settings.sql"), &[&name]).await?;
-    let inventory = Inventory::take(client, link, &name).await?;
+    let inventory = Inventory::take(client, link, id).await?;
     let mut unmet = facts.unmet(Side::Source);
     unmet.extend(server_unmet(&settings, &facts, grouped));
     unmet.extend(relations_unmet(&inventory, &facts));
     for pattern in link.tables.iter().flatten() {
-        if !settings.has_slot && !inventory.0.iter().any(|relation| pattern.matches(&relation.name)) {
+        if !settings.has_slot && !inventory.relations.iter().any(|relation| pattern.matches(&relation.name)) {
             let advice = "Correct it. Names are folded to lower case unless they are in double quotes.";
             unmet.push(Unmet::with_advice(Side::Source, format!("nothing matches {pattern} in `tables`"), advice));
         }
+    }
+    for (number, rule) in link.rules.iter().enumerate() {
+        let matches =
+            |relation: &Relation| relation.covered && "rp".contains(relation.kind) && rule.from.matches(&relation.name);
+        let is_bound =
+            |table: &Relation| inventory.bindings.of(table.id).iter().any(|binding| binding.mapped.rule == number);
+        if !inventory.relations.iter().any(matches) && !inventory.tables().any(is_bound) {
+            let problem = format!(
+                "no linked table matches {}; names are folded to lower case unless they are in double quotes",
+                rule.from
+            );
+            unmet.push(Unmet::in_rule(Side::Source, number, "from", problem));
+        }
+    }
+    unmet.extend(inventory.bindings.misfits.values().cloned());
+    for table in inventory.tables().collect::<Vec<_>>() {
+        unmet.extend(inventory.bindings.probe(client, table.id, &table.name).await?);
     }
     let notes = notes(&settings, &facts, &inventory, link);
     Ok(Findings { unmet, notes, offer: inventory.offer(client, facts).await? })
@@ -106,7 +123,8 @@ fn server_unmet(settings: &Settings, facts: &Facts, grouped: bool) -> Vec<Unmet>
 fn relations_unmet(inventory: &Inventory, facts: &Facts) -> Vec<Unmet> {
     let (role, mut unmet) = (quote::name(&facts.role), Vec::new());
     let (mut by_owner, mut by_schema) = (BTreeMap::<_, Vec<&Relation>>::new(), BTreeMap::<_, Vec<&Relation>>::new());
-    for relation in inventory.0.iter().filter(|relation| relation.linked_table() || relation.linked_sequence()) {
+    for relation in inventory.relations.iter().filter(|relation| relation.linked_table() || relation.linked_sequence())
+    {
         if !relation.reachable {
             by_schema.entry(&relation.name.schema).or_default().push(relation);
         }
@@ -136,7 +154,9 @@ fn relations_unmet(inventory: &Inventory, facts: &Facts) -> Vec<Unmet> {
         let problem = format!("row security would hide rows of {} from role {role}", some_names(&filtered));
         unmet.push(Unmet::with_sql(Side::Source, problem, format!("ALTER ROLE {role} BYPASSRLS;")));
     }
-    for table in inventory.tables().filter(|table| table.full || !table.identified) {
+    for table in
+        inventory.tables().filter(|table| table.full || !table.identified || inventory.bindings.needs_full(table.id))
+    {
         if let Some(column) = &table.virtual_column {
             let problem = format!(
                 "table {} needs REPLICA IDENTITY FULL, under which its virtual column {} would make updates fail",
@@ -144,7 +164,13 @@ fn relations_unmet(inventory: &Inventory, facts: &Facts) -> Vec<Unmet> {
                 quote::shown(column)
             );
             let advice = "Give it a primary key and REPLICA IDENTITY DEFAULT, or put it in `exclude`.";
-            unmet.push(Unmet::with_advice(Side::Source, problem, advice));
+            let place = inventory
+                .bindings
+                .of(table.id)
+                .iter()
+                .find(|binding| binding.needs_full)
+                .map(|binding| Place::new(binding.mapped.rule, "from"));
+            unmet.push(Unmet { place, ..Unmet::with_advice(Side::Source, problem, advice) });
         }
     }
     unmet
@@ -156,8 +182,20 @@ fn notes(settings: &Settings, facts: &Facts, inventory: &Inventory, link: &Link)
     if !keyless.is_empty() {
         notes.push(format!("tables with no usable key will get REPLICA IDENTITY FULL: {}", some_names(&keyless)));
     }
-    let idle =
-        link.exclude.iter().filter(|pattern| !inventory.0.iter().any(|relation| pattern.matches(&relation.name)));
+    let mapped: Vec<_> = inventory
+        .tables()
+        .filter(|table| table.identified && !table.full && inventory.bindings.needs_full(table.id))
+        .collect();
+    if !mapped.is_empty() {
+        notes.push(format!(
+            "tables whose mappings need old values will get REPLICA IDENTITY FULL: {}",
+            some_names(&mapped)
+        ));
+    }
+    let idle = link
+        .exclude
+        .iter()
+        .filter(|pattern| !inventory.relations.iter().any(|relation| pattern.matches(&relation.name)));
     notes.extend(idle.map(|pattern| format!("nothing matches {pattern} in `exclude`")));
     if settings.large_objects {
         notes.push("large objects are not replicated".into());

@@ -6,6 +6,7 @@ use std::process::Stdio;
 
 use syncline_common::definition::Link;
 use syncline_common::host::Context;
+use syncline_common::pg::catalog::Table;
 use syncline_common::pg::{Client, catalog, programs, quote};
 use syncline_common::supply::SchemaObject;
 use syncline_common::{Fault, Result, blocking};
@@ -13,6 +14,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::inventory::Inventory;
+use crate::mapping::create::{self, Reshaped};
+use crate::mapping::record;
 
 /// The catalog `pg_class`, as a dump's headings number it.
 const RELATIONS: u32 = 1259;
@@ -34,13 +37,14 @@ pub async fn programs_for(major: u32) -> Result<PathBuf> {
 
 pub async fn schema(client: &mut Client, context: &Context) -> Result<Vec<SchemaObject>> {
     let link = &context.assignment().definition;
-    let folder = programs_for(catalog::facts(client).await?.major).await?;
-    let inventory = Inventory::take(client, link, "").await?;
+    let major = catalog::facts(client).await?.major;
+    let folder = programs_for(major).await?;
+    let inventory = Inventory::take(client, link, &context.assignment().id).await?;
     let mut dump = Command::new(folder.join("pg_dump"));
     dump.args(["--format=custom", "--compress=0", "--schema-only", "--encoding=UTF8", "--exclude-schema=syncline"]);
     dump.args(["--no-privileges", "--no-publications", "--no-subscriptions", "--no-security-labels"]);
     // pg_dump locks each table that it dumps, for which it must be able to read it.
-    let unwanted = inventory.0.iter().filter(|relation| match relation.kind {
+    let unwanted = inventory.relations.iter().filter(|relation| match relation.kind {
         'r' | 'p' => !(relation.covered && relation.readable && relation.reachable),
         'S' => !relation.covered && relation.parent.is_some(),
         _ => false,
@@ -51,14 +55,26 @@ pub async fn schema(client: &mut Client, context: &Context) -> Result<Vec<Schema
     let mut restore = Command::new(folder.join("pg_restore"));
     restore.args(["--verbose", "--no-owner", "--no-tablespaces", "--file=-"]);
     let script = String::from_utf8_lossy(&run("pg_restore", &mut restore, &archive).await?).into_owned();
-    let mut objects = Vec::new();
-    for (mut object, relation) in split(&script) {
+    let mut objects = split(&script);
+    for (object, relation) in &mut objects {
         let relation = relation.and_then(|id| inventory.get(id));
         object.relation = relation.map(|relation| relation.name.clone());
         object.linked = relation.is_some_and(|relation| relation.linked_table() || relation.linked_sequence());
-        objects.push(object);
     }
-    Ok(select(objects, link))
+    let bindings =
+        |id: u32| inventory.bindings.of(id).iter().filter(|binding| !binding.keeps_shape).collect::<Vec<_>>();
+    let ids: Vec<u32> = inventory.tables().map(|table| table.id).filter(|id| !bindings(*id).is_empty()).collect();
+    let (mut indexes, tables) = (record::indexes(client, ids.clone()).await?, catalog::describe(client, ids).await?);
+    let reshaped = |table: Table| {
+        (
+            table.id,
+            Reshaped { bindings: bindings(table.id), indexes: indexes.remove(&table.id).unwrap_or_default(), table },
+        )
+    };
+    Ok(select(
+        create::reshape(objects, &tables.into_iter().map(reshaped).collect(), &inventory.reshaped(), major),
+        link,
+    ))
 }
 
 async fn run(program: &str, command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {

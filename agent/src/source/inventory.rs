@@ -1,13 +1,18 @@
 //! The source's relations, and which of them a link covers.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use syncline_common::Result;
 use syncline_common::change::Name;
+use syncline_common::control::slot_name;
 use syncline_common::definition::Link;
-use syncline_common::pg::catalog::Facts;
+use syncline_common::pg::catalog::{Facts, Table};
 use syncline_common::pg::types::Types;
 use syncline_common::pg::{Sql, catalog, quote};
 use syncline_common::supply::Offer;
+
+use crate::mapping::record::Bindings;
 
 /// Fills in two conditions on table `c`. `{identified}`: it can be published as it is, without its updates and deletes
 /// failing. `{has_primary_key}`: that would hold under the default identity.
@@ -54,15 +59,19 @@ impl Relation {
     }
 }
 
-/// Ordered by id.
-pub struct Inventory(pub Vec<Relation>);
+pub struct Inventory {
+    /// Ordered by id.
+    pub relations: Vec<Relation>,
+    pub bindings: Bindings,
+}
 
 impl Inventory {
-    pub async fn take(session: &mut impl Sql, link: &Link, publication: &str) -> Result<Self> {
+    pub async fn take(session: &mut impl Sql, link: &Link, id: &str) -> Result<Self> {
         let sql = with_identity_tests(include_str!("inventory.sql"));
-        let mut inventory = Self(session.json(&sql, &[publication]).await?);
+        let mut inventory =
+            Self { relations: session.json(&sql, &[&slot_name(id)]).await?, bindings: Bindings::default() };
         let mut covered = Vec::new();
-        for relation in &inventory.0 {
+        for relation in &inventory.relations {
             let lineage: Vec<&Relation> = inventory.lineage(relation).collect();
             if link.covers(&lineage.iter().map(|relation| &relation.name).collect::<Vec<_>>()) {
                 covered
@@ -70,12 +79,33 @@ impl Inventory {
             }
         }
         covered.sort_unstable();
-        inventory.0.iter_mut().for_each(|relation| relation.covered = covered.binary_search(&relation.id).is_ok());
+        inventory
+            .relations
+            .iter_mut()
+            .for_each(|relation| relation.covered = covered.binary_search(&relation.id).is_ok());
+        let names =
+            |table: &Relation| (table.id, inventory.lineage(table).map(|relation| relation.name.clone()).collect());
+        let linked = inventory.tables().map(names).collect();
+        inventory.bindings = Bindings::find(session, id, &link.rules, linked).await?;
         Ok(inventory)
     }
 
+    /// Each linked table as its worker is told of it, once for each target table.
+    pub async fn describe(&self, session: &mut impl Sql) -> Result<Vec<Table>> {
+        let tables = catalog::describe(session, self.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
+        Ok(tables.into_iter().flat_map(|table| self.bindings.describe(table)).collect())
+    }
+
+    /// The tables, and the partitioned tables above them, that the target has only in another shape.
+    pub fn reshaped(&self) -> BTreeSet<u32> {
+        let (kept, mapped): (Vec<_>, Vec<_>) = self.tables().partition(|table| self.bindings.keeps_shape(table.id));
+        let [kept, mapped]: [BTreeSet<u32>; 2] = [kept, mapped]
+            .map(|tables| tables.into_iter().flat_map(|table| self.lineage(table)).map(|one| one.id).collect());
+        &mapped - &kept
+    }
+
     pub fn get(&self, id: u32) -> Option<&Relation> {
-        self.0.binary_search_by_key(&id, |relation| relation.id).ok().map(|at| &self.0[at])
+        self.relations.binary_search_by_key(&id, |relation| relation.id).ok().map(|at| &self.relations[at])
     }
 
     fn lineage<'a>(&'a self, relation: &'a Relation) -> impl Iterator<Item = &'a Relation> {
@@ -83,19 +113,22 @@ impl Inventory {
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &Relation> {
-        self.0.iter().filter(|relation| relation.linked_table())
+        self.relations.iter().filter(|relation| relation.linked_table())
     }
 
+    /// A sequence stays behind with a table that is reshaped.
     pub fn sequences(&self) -> Vec<Name> {
-        self.0
+        let reshaped = self.reshaped();
+        self.relations
             .iter()
             .filter(|relation| relation.linked_sequence() && relation.readable && relation.reachable)
+            .filter(|relation| relation.parent.is_none_or(|table| !reshaped.contains(&table)))
             .map(|relation| relation.name.clone())
             .collect()
     }
 
     pub async fn offer(&self, session: &mut impl Sql, facts: Facts) -> Result<Offer> {
-        let tables = catalog::describe(session, self.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
+        let tables = self.describe(session).await?;
         let types: Vec<u32> = tables.iter().flat_map(|table| &table.columns).map(|column| column.type_id).collect();
         let (types, sequences) = (Types::load(session, types).await?, self.sequences());
         Ok(Offer { instance: facts.instance, major: facts.major, types, tables, sequences })
@@ -114,7 +147,7 @@ impl Inventory {
             ("extensions' own tables", |relation| relation.kind == 'r' && relation.of_extension),
         ];
         let note = |(what, test): (&str, Test)| {
-            let found: Vec<_> = self.0.iter().filter(|relation| relation.covered && test(relation)).collect();
+            let found: Vec<_> = self.relations.iter().filter(|relation| relation.covered && test(relation)).collect();
             (!found.is_empty()).then(|| format!("{what} are not replicated: {}", some_names(&found)))
         };
         kinds.into_iter().filter_map(note).collect()

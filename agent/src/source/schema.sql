@@ -3,6 +3,7 @@ CREATE TABLE syncline.source_links (
   format int NOT NULL,
   epoch bigint NOT NULL,
   name text,
+    exported json, -- how far its queue files have come
   commands text[] NOT NULL DEFAULT '{}' -- the latest that raised an event
 );
 
@@ -12,6 +13,16 @@ CREATE TABLE syncline.source_tables (
   id oid,
   known json NOT NULL,
   PRIMARY KEY (link, id)
+);
+
+-- The rules that shape a table's changes, for the transactions that commit from each position on.
+CREATE TABLE syncline.source_mappings (
+    link text REFERENCES syncline.source_links ON DELETE CASCADE,
+    id oid,
+    since pg_lsn,
+    needs_full bool NOT NULL, -- set only on the latest
+    bound json NOT NULL,
+    PRIMARY KEY (id, link, since)
 );
 
 -- The replica identity that each table had before it was given FULL.
@@ -44,22 +55,23 @@ BEGIN
 END $$;
 REVOKE ALL ON FUNCTION syncline.event FROM PUBLIC;
 
--- Gives FULL to a table with no usable key, and takes it back once the table has a primary key again: under FULL,
+-- Gives FULL to a table with no usable key, or whose mapping needs it, and takes it back once neither holds: under FULL,
 -- the column list of somebody else's publication would make updates fail. Returns the identity that it set, if any.
 CREATE FUNCTION syncline.mend_identity(table_id oid) RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   wanted text;
+    needed bool := EXISTS (SELECT FROM syncline.source_mappings WHERE id = table_id AND needs_full);
 BEGIN
-  IF EXISTS (SELECT FROM pg_class c WHERE c.oid = table_id AND NOT {identified}) THEN
+  IF EXISTS (SELECT FROM pg_class c WHERE c.oid = table_id AND (NOT {identified} OR needed AND c.relreplident <> 'f')) THEN
     wanted := 'FULL';
     INSERT INTO syncline.identities
     SELECT c.oid, c.relreplident, (
       SELECT i.relname FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident)
     FROM pg_class c WHERE c.oid = table_id
     ON CONFLICT (id) DO UPDATE SET identity = excluded.identity, index = excluded.index;
-  ELSE
-    DELETE FROM syncline.identities USING pg_class c
+  ELSIF NOT needed THEN
+        DELETE FROM syncline.identities USING pg_class c
     WHERE id = table_id AND c.oid = id AND identity = 'd' AND c.relreplident = 'f' AND {has_primary_key}
     RETURNING 'DEFAULT' INTO wanted;
   END IF;

@@ -16,7 +16,7 @@ const BRIEF: &str = "300ms";
 const TABLES_AT_ONCE: usize = 200;
 const REMOVAL: &str =
     "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.mend_identity, syncline.event;
-    DROP TABLE syncline.events, syncline.identities, syncline.source_tables, syncline.source_links";
+    DROP TABLE syncline.events, syncline.identities, syncline.source_mappings, syncline.source_tables, syncline.source_links";
 
 /// Creates the link's row and its publication, unless they exist. `client` must be a session of its own.
 pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
@@ -90,7 +90,9 @@ pub async fn undo(context: &Context) -> Result<()> {
         return Ok(());
     }
     client.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
-    client.run(&format!("DELETE FROM syncline.source_tables WHERE link = {}", quote::literal(&lease.link))).await?;
+    for table in ["source_tables", "source_mappings"] {
+        client.run(&format!("DELETE FROM syncline.{table} WHERE link = {}", quote::literal(&lease.link))).await?;
+    }
     for statements in client.json::<Vec<String>>(include_str!("restorable.sql"), &[]).await? {
         client.run(&format!("SET LOCAL lock_timeout = '{BRIEF}'; {statements}")).await?;
     }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 use syncline_common::backoff::Backoff;
@@ -23,7 +24,7 @@ const SEQUENCES_AT_ONCE: usize = 200;
 /// What the worker has been told of a table.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Known {
-    table: Table,
+    tables: Vec<Table>,
     published: bool,
 }
 
@@ -58,8 +59,7 @@ impl Watcher {
         let (mut seen, mut client) = (self.seen.lock().await, self.client());
         let fingerprint = client.value(include_str!("fingerprint.sql"), &[]).await?;
         if fingerprint != seen.fingerprint {
-            let assignment = self.context.assignment();
-            let inventory = Inventory::take(&mut client, &assignment.definition, &slot::name(&assignment)).await?;
+            let inventory = self.bind(shared, &mut client).await?;
             shared.note("left out", inventory.left_out());
             self.compare(&inventory).await?;
             (seen.fingerprint, seen.sequences) = (fingerprint, inventory.sequences());
@@ -71,6 +71,25 @@ impl Watcher {
             seen.sent.extend(moved.into_iter().map(|value| (value.name.clone(), value)));
         }
         Ok(())
+    }
+
+    /// Takes stock of the source, and puts in force what the link's rules make of it.
+    pub async fn bind(&self, shared: &Shared, client: &mut Client) -> Result<Inventory> {
+        let assignment = self.context.assignment();
+        let inventory = Inventory::take(client, &assignment.definition, &assignment.id).await?;
+        // Its rows would go on being sent as they were, with what the rule is there to leave out.
+        let misfit = inventory
+            .tables()
+            .filter(|table| table.published)
+            .find_map(|table| inventory.bindings.misfits.get(&table.id));
+        if let Some(unmet) = misfit {
+            return Err(Fault::Unmet(vec![unmet.clone()]));
+        } else if inventory.bindings.have_changed() {
+            let outcome = inventory.bindings.record(client, &assignment.id, &slot::name(&assignment)).await;
+            shared.bound.fetch_add(1, Ordering::SeqCst);
+            outcome?;
+        }
+        Ok(inventory)
     }
 
     /// Reads sequences, however long they stay locked.
@@ -139,10 +158,13 @@ impl Watcher {
     }
 
     /// Publishes the linked tables, ahead of a snapshot that will describe them to the worker.
-    pub async fn publish(&self, client: &mut Client) -> Result<()> {
+    pub async fn publish(&self, shared: &Shared, client: &mut Client) -> Result<()> {
         let (_seen, assignment) = (self.seen.lock().await, self.context.assignment());
         let publication = slot::name(&assignment);
-        let inventory = Inventory::take(client, &assignment.definition, &publication).await?;
+        let inventory = self.bind(shared, client).await?;
+        if !inventory.bindings.misfits.is_empty() {
+            return Err(Fault::Unmet(inventory.bindings.misfits.into_values().collect()));
+        }
         if assignment.established {
             // Publishing a table again would hide that it had been left out for a while.
             self.compare(&inventory).await?;
@@ -151,8 +173,11 @@ impl Watcher {
         let known = self.known().await?;
         let tables = catalog::describe(client, inventory.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
         let fresh = tables.into_iter().filter(|table| known.get(&table.id).is_none_or(|known| !known.published));
-        let statements: String =
-            fresh.map(|table| self.store(table.id, Some(&Known { table, published: true }))).collect();
+        let statements: String = fresh
+            .map(|table| {
+                self.store(table.id, Some(&Known { tables: inventory.bindings.describe(table), published: true }))
+            })
+            .collect();
         client.run(&statements).await
     }
 
@@ -166,7 +191,11 @@ impl Watcher {
         {
             let Some(relation) = inventory.get(table.id) else { continue };
             if relation.published
-                && (relation.has_primary_key || !relation.identified)
+                && if inventory.bindings.needs_full(table.id) {
+                    !relation.full
+                } else {
+                    relation.has_primary_key || !relation.identified
+                }
                 && relation.virtual_column.is_none()
             {
                 setup::mend_identity(&mut client, relation).await?;
@@ -176,26 +205,36 @@ impl Watcher {
             if relation.published && unfit {
                 statements += &format!("ALTER PUBLICATION {publication} DROP TABLE ONLY {};", relation.name.sql());
             }
-            let (before, now) = (known.remove(&table.id), Known { table, published: relation.published && !unfit });
-            if before.as_ref().is_some_and(|before| before.published && !now.published) {
-                events.push(Event::Unpublished { table: now.table.id });
-            } else if before.as_ref().is_none_or(|before| before.table != now.table) {
-                events.push(Event::Defined(now.table.clone()));
+            let (id, published) = (table.id, relation.published && !unfit);
+            let (before, now) = (known.remove(&id), Known { tables: inventory.bindings.describe(table), published });
+            let earlier = before.as_ref().map_or(&[][..], |before| &before.tables);
+            if before.as_ref().is_some_and(|before| before.published && !published) {
+                events.extend(earlier.iter().map(|table| Event::Unpublished { table: table.linked_id() }));
+            } else {
+                let ended = earlier
+                    .iter()
+                    .map(Table::linked_id)
+                    .filter(|id| now.tables.iter().all(|table| table.linked_id() != *id));
+                events.extend(ended.map(|table| Event::Unlinked { table }));
+                events.extend(
+                    now.tables
+                        .iter()
+                        .filter(|table| !earlier.contains(table))
+                        .map(|table| Event::Defined(table.clone().into())),
+                );
             }
             if before.as_ref() != Some(&now) {
-                statements += &self.store(now.table.id, Some(&now));
+                statements += &self.store(id, Some(&now));
             }
         }
-        for id in known.into_keys() {
+        for (id, Known { tables, .. }) in known {
             let relation = inventory.get(id);
             if let Some(relation) = relation.filter(|relation| relation.published) {
                 statements += &format!("ALTER PUBLICATION {publication} DROP TABLE ONLY {};", relation.name.sql());
             }
             // Those that are gone come first, since a new table may have taken a name of theirs.
-            events.insert(
-                0,
-                if relation.is_some() { Event::Unlinked { table: id } } else { Event::Dropped { table: id } },
-            );
+            let gone = |table| if relation.is_some() { Event::Unlinked { table } } else { Event::Dropped { table } };
+            events.splice(..0, tables.iter().map(Table::linked_id).map(gone));
             statements += &self.store(id, None);
         }
         if statements.is_empty() {

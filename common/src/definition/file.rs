@@ -28,6 +28,32 @@ fn read_text(path: &Path) -> Result<String> {
     Ok(text)
 }
 
+/// A key in one of a link's `[[table]]` entries, which are counted from 0.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Place {
+    pub rule: usize,
+    pub key: String,
+}
+
+impl Place {
+    pub fn new(rule: usize, key: &str) -> Self {
+        Self { rule, key: key.into() }
+    }
+
+    /// Where it is in a definition file, or else where its entry is.
+    pub fn locate(&self, file: &Path, link: &str) -> String {
+        let line = || {
+            let text = read_text(file).ok()?;
+            let root = toml::de::DeTable::parse(&text).ok()?;
+            let entry =
+                root.get_ref().get("link")?.get_ref().get(link)?.get_ref().get("table")?.get_ref().get(self.rule)?;
+            let start = entry.get_ref().get(self.key.as_str()).unwrap_or(entry).span().start;
+            Some(text.get(..start)?.matches('\n').count() + 1)
+        };
+        format!("{}{}", file.display(), line().map_or(String::new(), |line| format!(", line {line}")))
+    }
+}
+
 impl Definitions {
     pub fn read(path: &Path) -> Result<Self> {
         let mut definitions =
@@ -36,6 +62,11 @@ impl Definitions {
             if let Some(file) = link.import_env.take().map(|file| path.with_file_name("").join(file)) {
                 let wrong = |(line, cause)| Fault::Usage(format!("{}, line {line}: {cause}", file.display()));
                 super::operands::apply(&read_text(&file)?, &mut link.import).map_err(wrong)?;
+            }
+            for (number, rule) in link.rules.iter().enumerate() {
+                rule.check().map_err(|(key, cause)| {
+                    Fault::Usage(format!("{}: {cause}", Place::new(number, key).locate(path, name)))
+                })?;
             }
             link.import.check().map_err(|cause| Fault::Usage(format!("{}: link {name} {cause}", path.display())))?;
         }
@@ -53,6 +84,14 @@ impl Definitions {
             if link.queue.limit < LEAST_QUEUE {
                 return Err(format!(
                     ": link {name} has a queue limit under {LEAST_QUEUE}; give a unit, as in \"50GiB\""
+                ));
+            } else if link.source.is_files() && link.target.is_files() {
+                return Err(format!(": link {name} has \"files\" on both sides; name the database at this site"));
+            } else if link.source.is_files()
+                && !(link.rules.is_empty() && link.tables.is_none() && link.exclude.is_empty())
+            {
+                return Err(format!(
+                    ": link {name} takes its tables from queue files; choose and shape them where those are exported"
                 ));
             } else if link.tables.as_ref().is_some_and(Vec::is_empty) {
                 return Err(format!(": link {name} lists no tables; leave `tables` out to link them all"));
@@ -73,6 +112,9 @@ pub fn settings(definition: &impl serde::Serialize) -> Vec<String> {
     fn lines(prefix: &str, table: toml::Table) -> Vec<String> {
         let entry = |(key, value): (String, toml::Value)| match value {
             toml::Value::Table(inner) => lines(&format!("{prefix}{key}."), inner),
+            toml::Value::Array(all) if all.iter().any(toml::Value::is_table) => {
+                all.iter().map(|one| format!("{prefix}{key} = {one}")).collect()
+            }
             value => vec![format!("{prefix}{key} = {value}")],
         };
         table.into_iter().flat_map(entry).collect()

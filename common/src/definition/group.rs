@@ -126,6 +126,14 @@ impl Definitions {
                 };
                 if let Some(other) = joined.insert(member, name) {
                     return Err(format!("link {member} is listed by group {other}, and again by group {name}"));
+                } else if link.source.is_files() || link.target.is_files() {
+                    return Err(format!(
+                        "link {member} goes by queue files, and a member of group {name} must reach both its databases"
+                    ));
+                } else if let Some(routine) = link.routines().first() {
+                    return Err(format!(
+                        "link {member} has routine {routine}, which a member of group {name} may not have (KFRB03315-E): remove it"
+                    ));
                 } else if let Some(setting) = unfit(&link.import) {
                     return Err(format!(
                         "link {member} has {setting}, which a member of group {name} may not have (KFRB00847-E): remove it"

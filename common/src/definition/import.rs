@@ -155,6 +155,9 @@ pub struct Import {
     pub disconnect_after: Option<Duration>,
     #[serde(with = "humantime_serde")]
     pub send_interval: Option<Duration>,
+    /// How long a routine may take over one batch.
+    #[serde(with = "humantime_serde")]
+    pub routine_timeout: Option<Duration>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub on_event: BTreeMap<Code, Action>,
     #[serde(rename = "group", skip_serializing_if = "Vec::is_empty")]
@@ -182,7 +185,14 @@ impl Import {
     /// What is wrong across keys.
     pub(super) fn check(&self) -> Result<(), String> {
         const LONGEST: Duration = Duration::from_secs(366 * 86400);
-        let times = [self.start_after, self.delay, self.max_commit_wait, self.disconnect_after, self.send_interval];
+        let times = [
+            self.start_after,
+            self.delay,
+            self.max_commit_wait,
+            self.disconnect_after,
+            self.send_interval,
+            self.routine_timeout,
+        ];
         if times.iter().flatten().any(|time| *time > LONGEST) {
             return Err("has a time of over a year".into());
         } else if self.start_after.is_some() && self.start != Start::Paused {

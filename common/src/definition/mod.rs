@@ -5,6 +5,7 @@ pub mod group;
 pub mod import;
 mod operands;
 mod pattern;
+pub mod rule;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,12 +15,12 @@ use bytesize::ByteSize;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-pub use self::file::{nearest, settings};
+pub use self::file::{Place, nearest, settings};
 pub use self::pattern::Pattern;
 use crate::change::Name;
 use crate::pg::Server;
 use crate::pg::conninfo::{Conninfo, variable_name};
-use crate::{Result, Side};
+use crate::{Fault, Result, Side};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -78,6 +79,15 @@ pub struct Database {
     pub password: Option<Arc<SecretString>>,
 }
 
+/// What a definition has in place of the database at another site, which queue files stand in for.
+const FILES: &str = "files";
+
+impl Database {
+    pub fn is_files(&self) -> bool {
+        self.written == FILES
+    }
+}
+
 impl PartialEq for Database {
     fn eq(&self, other: &Self) -> bool {
         self.written == other.written
@@ -94,7 +104,9 @@ impl TryFrom<String> for Database {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {
-        if variable_name(written.trim()).is_some() {
+        if written.trim().eq_ignore_ascii_case(FILES) {
+            return Ok(Self { written: FILES.into(), password: None });
+        } else if variable_name(written.trim()).is_some() {
             return Ok(Self { written, password: None });
         }
         let mut settings = Conninfo::parse(&written)?;
@@ -172,11 +184,13 @@ pub struct Link {
     pub import_env: Option<std::path::PathBuf>,
     #[serde(default)]
     pub import: import::Import,
+    #[serde(default, rename = "table", skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<rule::Rule>,
 }
 
 impl Link {
     pub fn between(source: Database, target: Database) -> Self {
-        let (tables, exclude, copy, agents, workers, queue, import_env, import) = Default::default();
+        let (tables, exclude, copy, agents, workers, queue, import_env, import, rules) = Default::default();
         Self {
             source,
             target,
@@ -189,7 +203,12 @@ impl Link {
             queue,
             import_env,
             import,
+            rules,
         }
+    }
+
+    pub fn routines(&self) -> std::collections::BTreeSet<&Label> {
+        self.rules.iter().filter_map(|rule| rule.routine.as_ref()).collect()
     }
 
     pub fn database(&self, side: Side) -> &Database {
@@ -202,6 +221,11 @@ impl Link {
     /// Resolves a side on this node.
     pub fn server(&self, side: Side) -> Result<Server> {
         let database = self.database(side);
+        if database.is_files() {
+            return Err(Fault::Refused(format!(
+                "the link's {side} is at another site, and only queue files lead there"
+            )));
+        }
         Server::resolve(side, &database.written, database.password.clone())
     }
 

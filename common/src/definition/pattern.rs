@@ -29,6 +29,13 @@ impl Part {
         }
     }
 
+    fn fill(&self, name: &str) -> String {
+        match self {
+            Part::Exact(exact) => exact.clone(),
+            Part::Wild(pattern) => pattern.pattern().replace('*', name),
+        }
+    }
+
     /// Reads one part, and returns what follows it.
     fn read(text: &str) -> Option<(Part, &str)> {
         let Some(mut rest) = text.strip_prefix('"') else {
@@ -51,6 +58,21 @@ impl Part {
 impl Pattern {
     pub fn matches(&self, name: &Name) -> bool {
         self.matches_schema(&name.schema) && self.table.matches(&name.name)
+    }
+
+    pub fn is_exact(&self) -> bool {
+        matches!((&self.schema, &self.table), (Part::Exact(_), Part::Exact(_)))
+    }
+
+    /// The name that it stands for, with each `*` replaced by that part of `name`.
+    pub fn fill(&self, name: &Name) -> Name {
+        Name { schema: self.schema.fill(&name.schema), name: self.table.fill(&name.name) }
+    }
+
+    pub(super) fn can_be_filled(&self) -> bool {
+        ![&self.schema, &self.table]
+            .iter()
+            .any(|part| matches!(part, Part::Wild(pattern) if pattern.pattern_chars().contains(&'?')))
     }
 
     pub fn matches_schema(&self, schema: &str) -> bool {

@@ -17,7 +17,7 @@ pub(crate) mod tests;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use self::builder::{Builder, Shapes};
+pub use self::builder::Builder;
 pub use self::parked::Parked;
 use crate::change::{Begin, Change, Record, Row};
 use crate::codec::{self, Fields, Malformed};

@@ -6,14 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::builder::{CUT_BYTES, Shapes};
-use super::{Builder, Records, put_record};
+use super::{Records, put_record};
 use crate::change::Record;
-use crate::codec::Fields;
+use crate::codec::{Fields, Malformed};
 use crate::{Fault, Result};
 
 #[derive(Default)]
 pub struct Parked {
-    pub shapes: Shapes,
+    shapes: Shapes,
     /// The earlier records, in a file with no name, and the length of each piece there that is still to be replayed.
     spilt: Option<File>,
     pieces: std::collections::VecDeque<usize>,
@@ -22,9 +22,15 @@ pub struct Parked {
 }
 
 impl Parked {
-    /// What outgrows a frame goes to a file in `folder`.
-    pub fn push(&mut self, record: &Record<'_>, folder: &Path) -> Result<()> {
-        put_record(&mut self.records, record);
+    /// The record names tables by their places in `shapes`. What outgrows a frame goes to a file in `folder`.
+    pub fn push(&mut self, shapes: &[Arc<[u8]>], mut record: Record<'_>, folder: &Path) -> Result<()> {
+        let places = match &mut record {
+            Record::Change { shape, .. } => std::slice::from_mut(shape),
+            Record::Truncate { shapes } => shapes,
+            _ => &mut [],
+        };
+        places.iter_mut().for_each(|place| *place = self.shapes.place(&shapes[*place as usize]));
+        put_record(&mut self.records, &record);
         if self.records.len() >= CUT_BYTES {
             let file = self.spilt.take().map_or_else(|| tempfile::tempfile_in(folder), Ok);
             let written = file.and_then(|file| self.spilt.insert(file).write_all(&self.records));
@@ -35,8 +41,12 @@ impl Parked {
         Ok(())
     }
 
-    /// Hands the next piece to a builder. Returns whether there is another.
-    pub fn replay(&mut self, builder: &mut Builder, folder: &Path) -> Result<bool> {
+    /// Hands over the records of the next piece, with the shapes that they name. Returns whether there is another.
+    pub fn replay(
+        &mut self,
+        folder: &Path,
+        mut each: impl FnMut(&[Arc<[u8]>], Record<'_>) -> Result<(), Malformed>,
+    ) -> Result<bool> {
         let (spilt, mut piece) = (self.pieces.pop_front().zip(self.spilt.as_mut()), Vec::new());
         let more = spilt.is_some();
         if let Some((length, file)) = spilt {
@@ -44,16 +54,9 @@ impl Parked {
             let placed = if std::mem::replace(&mut self.replaying, true) { Ok(()) } else { file.rewind() };
             placed.and_then(|()| file.read_exact(&mut piece)).map_err(|error| Fault::disk(folder, error))?;
         }
-        let (mut records, shapes): (_, &[Arc<[u8]>]) =
-            (Records(Fields(if more { &piece } else { &self.records })), &self.shapes.all);
-        while let Some(mut record) = records.read()? {
-            let places = match &mut record {
-                Record::Change { shape, .. } => std::slice::from_mut(shape),
-                Record::Truncate { shapes } => shapes,
-                _ => &mut [],
-            };
-            places.iter_mut().for_each(|place| *place = builder.shapes.place(&shapes[*place as usize]));
-            builder.push(&record)?;
+        let mut records = Records(Fields(if more { &piece } else { &self.records }));
+        while let Some(record) = records.read()? {
+            each(&self.shapes.all, record)?;
         }
         Ok(more)
     }

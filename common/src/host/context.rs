@@ -20,6 +20,8 @@ pub struct Context {
     pub side: Side,
     /// The queue's folder.
     pub folder: PathBuf,
+    /// The folder that the node's operator lets routines run from.
+    pub routines: Option<PathBuf>,
     /// The id, the epoch, the definition and the group's id stay the same for as long as the work runs.
     pub(super) assignment: watch::Sender<Arc<Assignment>>,
     /// What each activity is waiting out.

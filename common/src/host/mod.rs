@@ -26,6 +26,7 @@ use crate::fault::Recovery;
 use crate::identity::{Identity, Role};
 use crate::member::Member;
 use crate::report::Reported;
+use crate::supply::{Examination, Examined};
 use crate::transport::{Handler, Stream};
 use crate::{Fault, Result, Side, blocking, folder, lock};
 
@@ -43,14 +44,17 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn new(context: Arc<Context>) -> Self;
     /// Works until it cannot go on. May be cancelled.
     fn work(&self) -> impl Future<Output = Fault> + Send;
-    /// Whether a request is the leader's to make, rather than the partner's.
-    fn is_leaders(request: &Self::Request) -> bool;
+    /// Who may make a request. Of agents and workers, only the link's partner may.
+    fn asker(request: &Self::Request) -> Role;
     /// May be cancelled.
     fn answer(&self, request: Self::Request, stream: &mut Stream) -> impl Future<Output = Result<()>> + Send;
     /// Serves the manager of a group that these links are members of, also once they have failed. May be cancelled.
     fn converse(members: Vec<&Self>, stream: &mut Stream) -> impl Future<Output = Result<Infallible>> + Send;
 
     fn report(&self) -> Self::Report;
+    /// Checks a definition against this side's database, and changes nothing.
+    fn examine(examination: Examination, routines: Option<&Path>) -> impl Future<Output = Result<Examined>> + Send;
+
     /// Removes all that the link made in this side's database, except copied tables.
     fn undo(context: &Context) -> impl Future<Output = Result<()>> + Send;
 }
@@ -79,6 +83,7 @@ struct Placed<S> {
 pub struct Host<S> {
     member: Arc<Member>,
     folder: PathBuf,
+    routines: Option<PathBuf>,
     local: Option<Local>,
     view: tokio::sync::Mutex<View>,
     links: Mutex<BTreeMap<String, Placed<S>>>,
@@ -88,11 +93,18 @@ pub struct Host<S> {
 
 impl<S: Service> Host<S> {
     /// Serves until the cluster turns this node away. May be cancelled.
-    pub async fn run(member: Arc<Member>, folder: &Path, advertise: String, local: Option<Local>) -> Fault {
+    pub async fn run(
+        member: Arc<Member>,
+        folder: &Path,
+        routines: Option<PathBuf>,
+        advertise: String,
+        local: Option<Local>,
+    ) -> Fault {
         let (view, links, version, stored_version) = Default::default();
         let host = Arc::new(Self {
             member: member.clone(),
             folder: folder.into(),
+            routines,
             local,
             view,
             links,
@@ -185,6 +197,7 @@ impl<S: Service> Host<S> {
             side: S::SIDE,
             folder: self.folder.join("queues").join(&assignment.id),
             assignment: watch::Sender::new(Arc::new(assignment)),
+            routines: self.routines.clone(),
             troubles: Mutex::default(),
             failure: watch::Sender::default(),
         });
@@ -276,15 +289,15 @@ fn placed_anew() -> Fault {
 
 impl<S: Service> Running<S> {
     async fn answer(&self, request: S::Request, stream: &mut Stream) -> Result<()> {
-        let for_leader = S::is_leaders(&request);
+        let for_partner = S::asker(&request) == Role::Worker;
         let span = tracing::info_span!("link", name = %self.context.assignment().name, side = %S::SIDE);
         tokio::select! {
             biased;
             () = self.ended.cancelled() => Err(placed_anew()),
-            fault = self.context.failed() => Err(match for_leader {
-                true => fault,
+            fault = self.context.failed() => Err(match for_partner {
+                false => fault,
                 // The partner carries on with what it has, and keeps trying.
-                false => Fault::Peer { peer: self.context.member.name().to_string(), cause: fault.to_string() },
+                true => Fault::Peer { peer: self.context.member.name().to_string(), cause: fault.to_string() },
             }),
             outcome = self.service.answer(request, stream).instrument(span) => outcome,
         }
@@ -297,10 +310,10 @@ impl<S: Service> Handler for Host<S> {
     async fn handle(&self, caller: &Identity, request: Self::Request, stream: &mut Stream) -> Result<()> {
         let leads = caller.role == Role::Coordinator && caller.name.is_some();
         match request {
-            ToNode::Link { link, request } if leads == S::is_leaders(&request) && caller.name.is_some() => {
+            ToNode::Link { link, request } if caller.role == S::asker(&request) && caller.name.is_some() => {
                 let is_partner =
                     |link: &Assignment| link.partner.as_ref().is_some_and(|partner| partner.id == caller.id);
-                self.find(&link, |link| !link.retiring && (leads || is_partner(link)))
+                self.find(&link, |link| !link.retiring && (caller.role != Role::Worker || is_partner(link)))
                     .await?
                     .answer(request, stream)
                     .await
@@ -314,6 +327,9 @@ impl<S: Service> Handler for Host<S> {
                 stream.outgoing.send(&version).await
             }
             ToNode::Converse { links } if leads => self.converse(&links, stream).await,
+            ToNode::Examine(examination) if leads => {
+                stream.outgoing.send(&S::examine(*examination, self.routines.as_deref()).await?).await
+            }
             ToNode::Report if leads => stream.outgoing.send(&self.reports()).await,
             ToNode::Undo { link } if leads => {
                 S::undo(&self.find(&link, |link| link.retiring).await?.context).await?;

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::{Sql, quote, to_json};
 use crate::Result;
 use crate::change::Name;
+use crate::definition::rule::Mode;
+use crate::mapped::{Mapped, TableId};
 
 /// Where a column's values come from when a statement names none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,9 +55,20 @@ pub struct Table {
     /// Its table of large values. ALTER TABLE makes a new one when it rewrites; TRUNCATE and VACUUM FULL do not.
     pub toast: Option<u32>,
     pub columns: Vec<Column>,
+    /// If a rule shapes it, its name and its columns are those that the target gets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mapped: Option<Mapped>,
 }
 
 impl Table {
+    pub fn linked_id(&self) -> TableId {
+        TableId::from(self.id) | self.mapped.as_ref().map_or(0, |mapped| TableId::from(mapped.variant) << 32)
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mapped.as_ref().map_or(Mode::Mirror, |mapped| mapped.mode)
+    }
+
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
     }

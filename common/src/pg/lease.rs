@@ -147,6 +147,11 @@ impl Lease {
         Ok(())
     }
 
+    /// Waits for other links to finish creating their tables here, and makes them wait until the session ends.
+    pub async fn take_turn(&self, session: &mut impl Sql) -> Result<()> {
+        session.run(&format!("SELECT pg_advisory_lock({LOCK_CLASS}, 2)")).await
+    }
+
     /// Keeps other links from changing the `syncline` schema until the transaction ends.
     pub async fn lock_schema(&self, session: &mut impl Sql) -> Result<()> {
         session.run(&format!("SELECT pg_advisory_xact_lock({LOCK_CLASS}, 0)")).await

@@ -27,6 +27,9 @@ use crate::{Fault, Result};
 /// The oldest major version that Syncline works with.
 pub const OLDEST_MAJOR: u32 = 15;
 
+/// From the Unix epoch to PostgreSQL's.
+pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
+
 /// Runs statements whose parameters and results are text.
 pub trait Sql: Send {
     /// Runs any number of statements.

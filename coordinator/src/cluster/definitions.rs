@@ -26,7 +26,9 @@ pub enum Steering {
 }
 
 fn unsettled(name: &Label) -> Fault {
-    Fault::Refused(format!("group {name} may have a round under way: first run `syncline stop --group {name}`"))
+    Fault::Refused(format!(
+        "group {name} may have a round under way: first run `syncline stop --group {name}`, while it is served as it was defined"
+    ))
 }
 
 impl Cluster {
@@ -63,11 +65,22 @@ impl Cluster {
                         .for_each(Group::regroup);
                 }
             } else {
-                let (id, (agent, worker, established, replace, orders, retiring)) =
+                let (id, (agent, worker, established, origin, replace, orders, retiring)) =
                     (self.new_life(&name), Default::default());
                 self.links.insert(
                     name,
-                    Link { id, definition, agent, worker, established, replace, running: true, orders, retiring },
+                    Link {
+                        id,
+                        definition,
+                        agent,
+                        worker,
+                        established,
+                        origin,
+                        replace,
+                        running: true,
+                        orders,
+                        retiring,
+                    },
                 );
             }
         }

@@ -52,6 +52,7 @@ pub struct Link {
     pub agent: Seat,
     pub worker: Seat,
     pub established: bool,
+    pub origin: Option<String>,
     pub replace: bool,
     pub running: bool,
     pub orders: Vec<(u64, Order)>,
@@ -114,6 +115,10 @@ pub enum Operation {
     Place(Vec<Move>),
     Established {
         link: String,
+    },
+    Adopt {
+        link: String,
+        origin: String,
     },
     Order(Vec<(Label, Order)>),
     Steer {
@@ -249,6 +254,12 @@ impl Cluster {
             Operation::Established { link } => {
                 self.links.values_mut().filter(|one| one.id == link).for_each(|link| link.established = true);
             }
+            Operation::Adopt { link, origin } => {
+                let link = self.links.values_mut().find(|one| one.id == link);
+                if link.is_none_or(|link| *link.origin.get_or_insert(origin.clone()) != origin) {
+                    return Err(Fault::Refused("the link has meanwhile loaded another's files".into()));
+                }
+            }
             Operation::Order(orders) => orders.into_iter().try_for_each(|(name, order)| self.order(&name, order))?,
             Operation::Retire { command, .. } if self.is_done(command) => {}
             Operation::Retire { links, .. } => {
@@ -265,6 +276,7 @@ impl Cluster {
                         (link.id, link.established, link.replace, link.running, link.retiring) =
                             (id, false, true, true, false);
                         link.orders.clear();
+                        link.origin = None;
                     }
                 }
             }
@@ -384,7 +396,7 @@ impl Cluster {
                 view.elsewhere.insert(link.id.clone());
                 continue;
             };
-            let Link { id, definition, established, replace, running, orders, retiring, .. } = link.clone();
+            let Link { id, definition, established, origin, replace, running, orders, retiring, .. } = link.clone();
             let (name, epoch, partner) = (name.clone(), own.epoch, self.contact(other.node));
             let group = self.group_of(&name).map(|(group, Group { id, course, ledger, .. })| Membership {
                 group: group.clone(),
@@ -403,6 +415,7 @@ impl Cluster {
                 running,
                 orders,
                 group,
+                origin,
                 retiring,
             });
         }

@@ -49,7 +49,12 @@ impl Coordinator {
         let (group, steer) = (cluster.group(name)?, |steering| self.steer(Some(id), name, steering));
         let members = &group.definition.links;
         match command {
-            GroupCommand::Sync => self.request(name, Want::SyncPoint, |_| false).await,
+            GroupCommand::Sync => {
+                self.drain(name, Manner::of(When::Drained), |cause| {
+                    format!("group {name} cannot make a sync point: {cause}")
+                })
+                .await
+            }
             GroupCommand::Disable => steer(Steering::Disable).await,
             GroupCommand::Drop => {
                 let go_on = group.binds() && group.course != Course::Stopped;
@@ -165,7 +170,9 @@ impl Coordinator {
     pub(crate) async fn stop_group(&self, id: Option<u64>, name: &Label, manner: Manner) -> Result<()> {
         if self.cluster().halt(name).is_none() {
             if matches!(manner.when, When::Drained | When::Event) {
-                self.drain(name, manner).await?;
+                let remedy = format!("`syncline stop --group {name} --when immediate` stops it at its last sync point");
+                self.drain(name, manner, |cause| format!("group {name} has not stopped as asked: {cause}\n  {remedy}"))
+                    .await?;
             }
             if manner.when != When::Force {
                 self.finish_round(name).await?;
@@ -174,7 +181,8 @@ impl Coordinator {
         self.steer(id, name, Steering::Stop).await
     }
 
-    async fn drain(&self, name: &Label, manner: Manner) -> Result<()> {
+    /// Waits for a round as a stop in this manner needs it. If something lasting is in its way, that is put as `refusal` says.
+    async fn drain(&self, name: &Label, manner: Manner, refusal: impl Fn(&str) -> String) -> Result<()> {
         let want = if manner.syncs && manner.when == When::Drained { Want::SyncPoint } else { Want::Reception };
         let (began, desk) = (Instant::now(), self.desks.of(name));
         let give_up = async {
@@ -193,9 +201,7 @@ impl Coordinator {
                 } else if let Some(cause) = setback
                     .filter(|_| manner.reception.is_none() && troubled.is_some_and(|since| since.elapsed() > PATIENCE))
                 {
-                    return Err(Fault::Refused(format!(
-                        "group {name} has not stopped as asked: {cause}\n  `syncline stop --group {name} --when immediate` stops it at its last sync point"
-                    )));
+                    return Err(Fault::Refused(refusal(&cause)));
                 }
             }
         };

@@ -26,6 +26,8 @@ impl Desks {
 pub struct Activity {
     /// The member that it is waiting for, for what, and since when.
     pub held: Option<(Label, &'static str, Instant)>,
+    /// Whether that member only stands for its site.
+    pub held_by_site: bool,
     pub awaited: Vec<InDoubt>,
     /// The round that is being imported or committed.
     pub importing: Option<u64>,

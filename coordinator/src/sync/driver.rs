@@ -213,6 +213,7 @@ fn show(desk: &Desk, manager: &Manager) {
             .filter(|(_, before, _)| *before == what)
             .map_or_else(Instant::now, |(.., since)| *since);
         activity.held = member.map(|member| (member.clone(), what, since));
+        activity.held_by_site = manager.awaited.is_empty() && matches!(manager.unanswered.first(), Some(Peer::Site(_)));
         activity.awaited.clone_from(&manager.awaited);
         activity.importing = manager.importing();
         activity.trouble.take_if(|_| matches!(manager.phase, Phase::Idle | Phase::Resting { .. } | Phase::Committing));

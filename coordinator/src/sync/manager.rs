@@ -96,6 +96,8 @@ pub struct Manager {
     /// When the last round opened, and whether it goes on only if an event asks for it.
     opened: Option<Duration>,
     tentative: bool,
+    /// Whether it has all that a request needs.
+    looked: bool,
     copies: bool,
     surveys: ByMember<Survey>,
     /// Each member's last close, with what was in doubt at it, and how far its tail has been read.
@@ -120,6 +122,7 @@ impl Manager {
             urgent: false,
             opened: None,
             tentative: false,
+            looked: true,
             copies: false,
             surveys: ByMember::new(),
             closes: ByMember::new(),
@@ -246,8 +249,9 @@ impl Manager {
                 self.databases.entry(database).or_default().extend(site.cloned());
             }
             (Phase::Readying, Answer::Ready { copied }) => self.urgent |= copied,
-            (Phase::Opening, Answer::Opened(opened)) => {
-                drop(self.surveys.insert(member.clone(), Survey { opened, ..Survey::default() }))
+            (Phase::Opening, Answer::Opened { position, looked }) => {
+                self.surveys.insert(member.clone(), Survey { opened: position, ..Survey::default() });
+                self.looked &= looked;
             }
             (Phase::Listing | Phase::Closing | Phase::Polling, Answer::Closed { position, in_doubt }) => {
                 self.closes.insert(member.clone(), (position, in_doubt));
@@ -337,7 +341,7 @@ impl Manager {
 
     fn serve(&mut self) {
         self.surveys.clear();
-        self.actions.push(Action::Served);
+        self.actions.extend(std::mem::replace(&mut self.looked, true).then_some(Action::Served));
         self.phase = Phase::Idle;
     }
 

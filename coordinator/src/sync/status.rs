@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use syncline_common::Fault;
 use syncline_common::definition::Label;
-use syncline_common::report::{GroupState, GroupStatus, InDoubt};
+use syncline_common::report::{CATCHING_UP, GroupState, GroupStatus, InDoubt};
 use syncline_common::round::Course;
+use syncline_common::{Fault, Side};
 
 use super::Desks;
 use crate::cluster::Cluster;
@@ -28,7 +28,23 @@ pub fn group_status(cluster: &Cluster, reports: &Reports, desks: &Desks, name: &
         Course::Stopped => (GroupState::Stopped, None),
     };
     let troubled = if let Some(Fault::InLink { link, .. }) = &activity.trouble { link.parse().ok() } else { None };
-    let held = activity.held.filter(|(.., since)| since.elapsed() >= HOLD);
+    let mut held = activity.held.filter(|(.., since)| since.elapsed() >= HOLD);
+    if let Some((member, ..)) = held.as_mut().filter(|_| activity.held_by_site) {
+        // A site answers for all its members, and their reports tell which one it is waiting for.
+        let statuses = cluster
+            .companions(member, Side::Target)
+            .iter()
+            .filter_map(|name| Some(reports.status(cluster, name, cluster.links.get(name)?)));
+        let slowest = statuses.max_by_key(|link| {
+            (
+                link.error.is_some(),
+                link.copy.as_ref().map(|copy| copy.step != CATCHING_UP),
+                link.notes.len(),
+                link.lag_bytes,
+            )
+        });
+        *member = slowest.map_or(member.clone(), |link| link.name);
+    }
     let mut in_doubt: BTreeSet<InDoubt> = activity.awaited.into_iter().filter(|_| held.is_some()).collect();
     for (member, link) in members() {
         let ids = reports.extraction(link).into_iter().flat_map(|agent| &agent.detail.in_doubt);

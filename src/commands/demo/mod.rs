@@ -74,7 +74,7 @@ async fn serve(
     };
     print::out(heading);
     let outcome = tokio::select! {
-        outcome = super::run::serve(&mut cluster, definitions, false) => outcome,
+        outcome = super::run::serve(&mut cluster, definitions, Default::default(), false) => outcome,
         outcome = async { load.await?; caught_up(folder).await } => outcome,
         outcome = view => outcome,
     };

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use self::bank::Bank;
 pub use self::cluster::{Cluster, free_address};
 pub use self::net::Net;
-pub use self::node::{Node, Outcome, binary, definition};
+pub use self::node::{Node, Outcome, binary, compile, definition, rule};
 pub use self::postgres::{Database, Postgres, Session, assert_equal, installations, pair};
 
 pub use self::shards::Shards;

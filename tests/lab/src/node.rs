@@ -15,6 +15,19 @@ pub struct Outcome {
     pub err: String,
 }
 
+/// One `[[table]]` entry, whose lines are given with semicolons between them.
+pub fn rule(link: &str, lines: &str) -> String {
+    format!("[[link.{link}.table]]\n{}\n", lines.replace("; ", "\n"))
+}
+
+/// Builds a routine from C, with its header at hand.
+pub fn compile(source: &Path, library: &Path) {
+    let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../../routine");
+    let mut command = Command::new("cc");
+    command.args(["-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-I", header, "-o"]).arg(library).arg(source);
+    assert!(command.status().unwrap().success());
+}
+
 /// Cargo builds it beside the folder that holds the running test or benchmark.
 pub fn binary() -> PathBuf {
     std::env::current_exe().unwrap().parent().unwrap().with_file_name("syncline")

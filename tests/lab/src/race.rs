@@ -80,8 +80,10 @@ impl Builtin {
         builtin
     }
 
+    /// It commits as it goes: a snapshot that it held would keep the rival from pruning its hot rows.
     fn until(&self, condition: &str) {
-        self.target.sql(&format!("DO $$ BEGIN WHILE NOT ({condition}) LOOP PERFORM pg_sleep(0.01), pg_stat_clear_snapshot(); END LOOP; END $$"));
+        self.target
+            .sql(&format!("DO $$ BEGIN WHILE NOT ({condition}) LOOP PERFORM pg_sleep(0.01); COMMIT; END LOOP; END $$"));
     }
 
     pub fn start(&self) {

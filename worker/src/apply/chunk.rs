@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use syncline_common::change::Record;
 use syncline_common::frame::{Body, Frame};
+use syncline_common::mapped::TableId;
 use syncline_common::queue::{Queue, Reader};
 use syncline_common::report::Counts;
 use syncline_common::{Position, Result};
@@ -36,7 +37,7 @@ impl Chunk {
     }
 
     /// The shapes that it uses, and the tables that its events are about.
-    pub fn subjects(&self) -> Result<(BTreeSet<&[u8]>, BTreeSet<u32>)> {
+    pub fn subjects(&self) -> Result<(BTreeSet<&[u8]>, BTreeSet<TableId>)> {
         let (mut all, mut tables) = (BTreeSet::new(), BTreeSet::new());
         for (frame, body) in &self.frames {
             let (shapes, mut records) = body.contents()?;

@@ -41,7 +41,7 @@ impl Connection {
         self.wire.run(&format!("{PINNED} {DURABLY} {statements}")).await
     }
 
-    /// Ends that transaction with a statement that cannot share its query with another.
+    /// Ends that transaction. Commits stay durable unless the session is told otherwise.
     pub async fn end(&mut self, statement: &str) -> Result<()> {
         self.nested = false;
         self.wire.run(statement).await

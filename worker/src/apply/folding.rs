@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bumpalo::Bump;
 use syncline_common::change::Change;
 use syncline_common::codec::Malformed;
+use syncline_common::mapped::TableId;
 use syncline_common::pg::{quote, to_json};
 
 use super::fold::Fold;
@@ -21,7 +22,7 @@ pub struct Folding<'a> {
     writer: Writer<'a>,
     arena: &'a Bump,
     /// By the table's id on the source.
-    folds: foldhash::HashMap<u32, Fold<'a>>,
+    folds: foldhash::HashMap<TableId, Fold<'a>>,
     /// The signatures that the folded tables were taken to have, by their ids on the target.
     assumed: BTreeMap<u32, &'a str>,
 }
@@ -37,12 +38,14 @@ impl<'a> Folding<'a> {
         self.flush_all().map(|()| &mut *self.script)
     }
 
+    /// A fold takes a merge table for any other. It fails unless that gives the same, and only replay `merges`.
     #[inline]
     pub fn change(
         &mut self,
         mapping: &'a Mapping,
         change: Change<'a>,
         in_order: bool,
+        merges: bool,
         origin: Origin,
     ) -> Result<(), Malformed> {
         let table = mapping.shape.table;
@@ -62,10 +65,13 @@ impl<'a> Folding<'a> {
             }
             self.flush(table)?;
         }
-        self.writer.change(self.script, mapping, change, origin)
+        match merges {
+            true => self.writer.merge(self.script, mapping, change, origin),
+            false => self.writer.change(self.script, mapping, change, origin),
+        }
     }
 
-    fn flush(&mut self, table: u32) -> Result<(), Malformed> {
+    fn flush(&mut self, table: TableId) -> Result<(), Malformed> {
         let Some(fold) = self.folds.remove(&table) else { return Ok(()) };
         let (mapping, net, writer, script) = (fold.mapping, fold.finish()?, &mut self.writer, &mut *self.script);
         self.assumed.insert(mapping.target.table.id, &mapping.target.traits.signature);
@@ -80,7 +86,7 @@ impl<'a> Folding<'a> {
         if self.folds.is_empty() {
             return Ok(());
         }
-        let tables: BTreeSet<u32> = self.folds.keys().copied().collect();
+        let tables: BTreeSet<TableId> = self.folds.keys().copied().collect();
         tables.into_iter().try_for_each(|table| self.flush(table))?;
         self.folds.shrink_to_fit();
         Ok(())

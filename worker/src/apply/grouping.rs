@@ -10,7 +10,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use syncline_common::change::{Change, Form, Row, Shape, Value};
 use syncline_common::codec::Malformed;
+use syncline_common::definition::Label;
 use syncline_common::definition::import::Import;
+use syncline_common::mapped::TableId;
 use syncline_common::pg::catalog::Table;
 use syncline_common::{Fault, Position, Result};
 
@@ -44,7 +46,7 @@ struct Route {
 pub struct Grouping {
     pub names: Vec<String>,
     /// By the tables' ids on the source.
-    routes: BTreeMap<u32, Route>,
+    routes: BTreeMap<TableId, Route>,
 }
 
 /// The key's columns that can decide a row's group, if the table can be split at all.
@@ -60,6 +62,10 @@ fn splitting_columns(source: &Table, target: &Target) -> Option<Vec<(String, boo
     Some(key.iter().filter_map(|part| column(part.number)).collect::<Vec<_>>()).filter(|columns| !columns.is_empty())
 }
 
+fn routine(source: &Table) -> Option<&Label> {
+    source.mapped.as_ref()?.routine.as_ref()
+}
+
 /// Sets of tables that must share a group, as places in `tables`.
 fn families(tables: &[(&Table, &Target)]) -> Vec<Vec<usize>> {
     let mut places = BTreeMap::<u32, Vec<usize>>::new();
@@ -73,6 +79,15 @@ fn families(tables: &[(&Table, &Target)]) -> Vec<Vec<usize>> {
         for other in referrers.chain(first_reacting.filter(|_| target.traits.reacts)) {
             ties[at].push(other);
             ties[other].push(at);
+        }
+    }
+    // Tables that feed one target table keep their order, and a routine is given its changes in the source's.
+    let mut firsts = BTreeMap::new();
+    for (at, (source, target)) in tables.iter().enumerate() {
+        for bond in [Ok(target.table.id)].into_iter().chain(routine(source).map(Err)) {
+            let first = *firsts.entry(bond).or_insert(at);
+            ties[at].push(first);
+            ties[first].push(at);
         }
     }
     let (mut seen, mut families) = (BTreeSet::new(), Vec::new());
@@ -108,7 +123,10 @@ impl Grouping {
                 import.groups.iter().position(|group| group.tables.iter().any(|one| one.matches(&tables[*at].0.name)))
             };
             let defined: Vec<usize> = family.iter().filter_map(group_of).collect::<BTreeSet<_>>().into_iter().collect();
-            let alone = family.len() == 1 && !target.traits.reacts && target.traits.referrers.is_empty();
+            let alone = family.len() == 1
+                && !target.traits.reacts
+                && target.traits.referrers.is_empty()
+                && routine(source).is_none();
             let columns = splitting_columns(source, target).filter(|_| alone);
             let named = |columns: Vec<(String, bool)>| columns.into_iter().map(|(name, _)| name).collect();
             let hash = |parts: usize, run_bits: u32| Split::Hash { parts, run_bits, seed: source.id };
@@ -133,7 +151,7 @@ impl Grouping {
                     Route { first: firsts[*only], split: Some((named(columns), split)) }
                 }
                 ([_], None) => {
-                    return Err(wrong("only a table with one unique key, of integers, text or uuids, and with no foreign key or replica trigger can be split".into()));
+                    return Err(wrong("only a table with one unique key, of integers, text or uuids, and with no foreign key, routine or replica trigger can be split".into()));
                 }
                 (several, _) => {
                     let groups =
@@ -141,7 +159,7 @@ impl Grouping {
                     return Err(wrong(format!("foreign keys or triggers tie it to tables of import groups {groups}")));
                 }
             };
-            routes.extend(family.iter().map(|at| (tables[*at].0.id, route.clone())));
+            routes.extend(family.iter().map(|at| (tables[*at].0.linked_id(), route.clone())));
         }
         Ok(Self { names, routes })
     }
@@ -246,6 +264,8 @@ pub enum Share {
     Group(Arc<Grouping>, usize),
     /// What the groups, at these positions, have not yet applied.
     Rest(Arc<Grouping>, Vec<Position>),
+    /// The rows of tables that are behind the link's position, which stays where it is.
+    Behind,
 }
 
 /// A transaction that no group may apply alone.
@@ -254,7 +274,7 @@ pub struct Barrier;
 impl Share {
     pub fn grouping(&self) -> Option<&Arc<Grouping>> {
         match self {
-            Share::All => None,
+            Share::All | Share::Behind => None,
             Share::Group(grouping, _) | Share::Rest(grouping, _) => Some(grouping),
         }
     }
@@ -267,6 +287,7 @@ impl Share {
             (Share::Rest(_, positions), Some(group)) => {
                 Ok(positions.get(group).is_none_or(|position| commit >= *position))
             }
+            (Share::Behind, group) => Ok(group.is_none()),
             _ => Ok(true),
         }
     }

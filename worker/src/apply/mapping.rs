@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use syncline_common::change::{Form, SentColumn, Shape};
+use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::{Column, Filled};
 use syncline_common::pg::quote;
 use syncline_common::pg::types::{TEXT, TEXT_ARRAY};
@@ -51,6 +52,8 @@ pub struct Bound {
     pub is_array: bool,
     pub declared: String,
     pub filled: Filled,
+    /// For a constant, its value in the binary form of its column.
+    pub fixed: Option<Vec<u8>>,
 }
 
 impl Bound {
@@ -140,6 +143,10 @@ impl Mapping {
         Ok(Self { serial, shape, target, columns, key, finder, written, has_extras })
     }
 
+    pub fn merges(&self) -> bool {
+        self.shape.mapped.as_ref().is_some_and(|mapped| mapped.mode == Mode::Merge)
+    }
+
     pub fn width(&self) -> usize {
         self.columns.len()
     }
@@ -187,5 +194,6 @@ fn bind(sent: &SentColumn, own: &Column, target: &Target) -> Option<Bound> {
         is_array: base.array_of.is_some(),
         declared: own.declared.clone(),
         filled: own.filled,
+        fixed: None,
     })
 }

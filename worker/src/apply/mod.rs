@@ -11,6 +11,9 @@
 
 mod chunk;
 mod connection;
+pub mod copy_text;
+pub mod edit;
+mod filter;
 mod fold;
 mod folding;
 pub mod grouping;
@@ -20,7 +23,7 @@ pub mod render;
 pub mod script;
 pub mod sequences;
 mod settle;
-mod sql;
+pub mod sql;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -31,8 +34,12 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use bumpalo::Bump;
 use syncline_common::conflict::Conflict;
+use syncline_common::definition::Label;
 use syncline_common::definition::import::Code;
+use syncline_common::mapped::TableId;
+use syncline_common::pg::Wire;
 use syncline_common::pg::lease::Lease;
 
 use syncline_common::position::Durable;
@@ -43,12 +50,14 @@ use syncline_common::{Fault, Position, Result, Side};
 
 use self::chunk::Feed;
 pub use self::connection::Connection;
+use self::edit::{Added, Edits};
 use self::grouping::Share;
-use self::plan::{Batch, Obstacle, Plan, Replay, Stuck};
+use self::plan::{Batch, Found, Obstacle, Plan, Replay, Stuck};
 use self::script::{Cause, Failure, Origin};
 pub use self::settle::Policy;
 use self::settle::Unsettled;
 use self::tables::Tables;
+use crate::routines::Routines;
 use crate::target::stored::StoredTable;
 
 /// Commits do not wait for the target's disk, except for one this often, which makes all before it durable.
@@ -61,7 +70,7 @@ const DISTRUST: Duration = Duration::from_secs(10);
 const FOLD_RETRIES: usize = 3;
 
 /// What one batch may take, and do.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Bounds {
     /// It ends before the transaction that commits here.
     pub until: Option<Position>,
@@ -75,6 +84,11 @@ pub struct Bounds {
     pub imported: BTreeSet<Position>,
     /// It passes over the transactions that this does not cover.
     pub within: Option<Cut>,
+    /// Whether a merge table has conflicts as any other does.
+    pub strict: bool,
+    /// Whether an event about a table is a barrier.
+    pub keeps_tables: bool,
+    pub routines: Option<Arc<Routines>>,
 }
 
 impl Bounds {
@@ -99,7 +113,7 @@ pub struct Applied {
 /// Why an attempt at a batch was given up.
 enum Setback {
     /// A statement for folded changes to this table failed, or the tables were not as described.
-    Folding(Option<u32>),
+    Folding(Option<TableId>),
     Obstacle(Obstacle),
 }
 
@@ -107,12 +121,13 @@ pub struct Applier {
     lease: Lease,
     feed: Feed,
     tables: Tables,
+    added: Added,
     position: Position,
     share: Share,
     /// The statement that moves the position.
     advance: String,
     /// The tables that are replayed for now, each with the time when it failed.
-    distrusted: BTreeMap<u32, Instant>,
+    distrusted: BTreeMap<TableId, Instant>,
     /// Whether the last commit is durable, and when one last was.
     durable: (bool, Instant),
     /// When the next transaction will be old enough.
@@ -123,16 +138,27 @@ pub struct Applier {
 impl Applier {
     pub fn new(
         lease: Lease,
-        tables: BTreeMap<u32, StoredTable>,
+        tables: BTreeMap<TableId, StoredTable>,
         queue: Arc<Queue>,
         position: Position,
     ) -> Result<Self> {
         let (feed, tables) = (Feed::after(queue, position)?, Tables::new(tables));
-        let (share, advance, distrusted, held_until, always_replay) = Default::default();
+        let (added, share, advance, distrusted, held_until, always_replay) = Default::default();
         // What an earlier session committed last may not be durable yet.
         let durable = (false, Instant::now());
-        let mut applier =
-            Self { lease, feed, tables, position, share, advance, distrusted, durable, held_until, always_replay };
+        let mut applier = Self {
+            lease,
+            feed,
+            tables,
+            added,
+            position,
+            share,
+            advance,
+            distrusted,
+            durable,
+            held_until,
+            always_replay,
+        };
         applier.share(Share::All);
         Ok(applier)
     }
@@ -141,7 +167,7 @@ impl Applier {
         self.position
     }
 
-    pub fn stored_tables(&self) -> &BTreeMap<u32, StoredTable> {
+    pub fn stored_tables(&self) -> &BTreeMap<TableId, StoredTable> {
         self.tables.stored()
     }
 
@@ -158,7 +184,16 @@ impl Applier {
             Some(number) => ("target_groups", format!("number OPERATOR(pg_catalog.=) {number} AND")),
             None => ("target_links", String::new()),
         };
-        self.advance = include_str!("advance.sql").replace("{table}", table).replace("{row}", &row);
+        let [from, to] = if matches!(self.share, Share::Behind) {
+            ["position"; 2]
+        } else {
+            ["$2::pg_catalog.pg_lsn", "$3::pg_catalog.pg_lsn"]
+        };
+        self.advance = include_str!("advance.sql")
+            .replace("{table}", table)
+            .replace("{row}", &row)
+            .replace("{from}", from)
+            .replace("{to}", to);
     }
 
     /// For when other sessions have moved the position.
@@ -214,7 +249,12 @@ impl Applier {
             let oldest = bounds.delay.and_then(|delay| std::time::UNIX_EPOCH.elapsed().ok()?.checked_sub(delay));
             let (mut batch, began) =
                 (Batch::new(self.position, until, oldest.map(|since| since.as_micros() as i64)), Instant::now());
-            let Some(setback) = self.attempt(connection, &mut batch, &replay, bounds, judging).await? else {
+            let outcome = self.attempt(connection, &mut batch, &replay, bounds, judging).await;
+            if outcome.as_ref().is_err_and(|fault| !fault.passes()) {
+                // Other import groups go on, and must not meet this one's locks.
+                connection.abandon_batch().await?;
+            }
+            let Some(setback) = outcome? else {
                 self.feed.adapt(began.elapsed(), bounds.time, batch.counts);
                 self.held_until = batch
                     .held
@@ -224,6 +264,7 @@ impl Applier {
                 return self.commit(connection, batch, &statements, failures > 0, barrier).await;
             };
             connection.abandon_batch().await?;
+            self.added.clear();
             self.feed.rewind(self.position)?;
             failures += usize::from(!matches!(setback, Setback::Obstacle(Obstacle::Barrier(_))));
             match setback {
@@ -259,7 +300,8 @@ impl Applier {
     ) -> Result<Option<Setback>> {
         let settling = judging && bounds.policy.settles_any();
         connection.open_batch(settling).await?;
-        let mut continuing = false;
+        // A routine that has been given part of a transaction is owed its commit, whatever the last chunk holds.
+        let (mut continuing, mut owed) = (false, BTreeSet::new());
         loop {
             let (chunk, before) = (self.feed.chunk(continuing).await?, batch.last);
             let (shapes, events) = chunk.subjects()?;
@@ -267,23 +309,28 @@ impl Applier {
             let (link, tables, share, shapes) =
                 (&self.lease.link, &self.tables, &self.share, plan::resolve(&chunk, &self.tables)?);
             let plan = Plan { link, chunk: &chunk, shapes: &shapes, tables, replay, share, bounds };
-            if let Err(obstacle) = plan.write(&mut connection.script, batch) {
-                return Ok(Some(Setback::Obstacle(obstacle)));
-            }
+            let arena = Bump::new();
+            let planned = if plan.is_edited() || !owed.is_empty() {
+                plan.select(&mut connection.script, batch).map(Some)
+            } else {
+                plan.write(&mut connection.script, batch).map(|()| None)
+            };
+            let mut edited = match planned {
+                Ok(Some(selected)) => {
+                    Some(edit(&mut connection.wire, selected, bounds, &mut owed, &mut self.added, &arena).await?)
+                }
+                Ok(None) => None,
+                Err(obstacle) => return Ok(Some(Setback::Obstacle(obstacle))),
+            };
+            edited.iter().try_for_each(|edited| plan.write_selected(&mut connection.script, batch, edited))?;
+            let mut trace = || edited.take().map_or_else(|| plan.trace(before), Ok);
             if settling {
-                match settle::run(
-                    &mut connection.wire,
-                    &mut connection.script,
-                    link,
-                    &plan.trace(before)?,
-                    &bounds.policy,
-                )
-                .await?
-                {
+                let found = trace()?;
+                match settle::run(&mut connection.wire, &mut connection.script, link, &found, &bounds.policy).await? {
                     Ok(settled) => batch.counts.settled += settled,
                     Err(Unsettled::Conflict(conflict)) => return Ok(Some(stuck_at(*conflict, None))),
                     Err(Unsettled::Other(failure)) => {
-                        return explain(connection, &plan, before, failure).await.map(Some);
+                        return explain(connection, || Ok(found), failure).await.map(Some);
                     }
                 }
             }
@@ -298,8 +345,9 @@ impl Applier {
                 connection.script.repeated(&self.advance, &parameters, Origin::Link.rows(1));
             }
             if let Err(failure) = connection.script.run(&mut connection.wire).await {
-                return explain(connection, &plan, before, failure).await.map(Some);
+                return explain(connection, trace, failure).await.map(Some);
             } else if !continuing {
+                drop(edited);
                 self.feed.give_back(chunk, batch.cut_in);
                 return Ok(None);
             }
@@ -327,7 +375,34 @@ impl Applier {
     }
 }
 
-fn stuck_at(conflict: Conflict, table: Option<u32>) -> Setback {
+/// Passes changes through their filters, and then through their routines.
+async fn edit<'a>(
+    wire: &mut Wire,
+    mut selected: Vec<Found<'a>>,
+    bounds: &Bounds,
+    names: &mut BTreeSet<Label>,
+    added: &'a mut Added,
+    arena: &'a Bump,
+) -> Result<Vec<Found<'a>>> {
+    filter::apply(wire, &mut selected).await?;
+
+    for table in selected.iter().flat_map(Found::tables) {
+        let routine = table.mapped().and_then(|mapped| mapped.routine.as_ref());
+        names.extend(routine.filter(|name| !names.contains(*name)).cloned());
+    }
+    let mut edits = Edits::default();
+    for name in &*names {
+        let missing = || Fault::Routine {
+            routine: name.to_string(),
+            cause: "cannot edit the changes of a group's member (KFRB03315-E)".into(),
+        };
+        let mut routine = bounds.routines.as_ref().ok_or_else(missing)?.get(name).await?;
+        edits.ask((name, &mut routine), &selected, wire, added, arena).await?;
+    }
+    Ok(edits.apply(selected, added))
+}
+
+fn stuck_at(conflict: Conflict, table: Option<TableId>) -> Setback {
     Setback::Obstacle(Obstacle::Stuck(Box::new(Stuck {
         commit: conflict.change.commit,
         table,
@@ -336,18 +411,17 @@ fn stuck_at(conflict: Conflict, table: Option<u32>) -> Setback {
 }
 
 /// Traces a failed statement to its cause. What is no fault of the batch is returned as an error.
-async fn explain(
+async fn explain<'a>(
     connection: &mut Connection,
-    plan: &Plan<'_>,
-    before: syncline_common::conflict::ChangeId,
+    trace: impl FnOnce() -> Result<Vec<Found<'a>>>,
     failure: Failure,
 ) -> Result<Setback> {
     if let Some(number) = failure.record() {
         connection.empty_batch().await?;
-        let found = plan.trace(before)?.swap_remove(number);
+        let found = trace()?.swap_remove(number);
         return Ok(stuck_at(
             settle::describe(&mut connection.wire, &found, failure.cause).await?,
-            found.tables.first().map(|one| one.table),
+            found.tables().first().map(|one| one.table),
         ));
     }
     match (failure.origin, failure.cause) {

@@ -9,6 +9,7 @@ use syncline_common::codec::Malformed;
 use syncline_common::conflict::ChangeId;
 use syncline_common::definition::import::Code;
 use syncline_common::frame::Records;
+use syncline_common::mapped::TableId;
 use syncline_common::report::Counts;
 use syncline_common::{Fault, Position, Result};
 
@@ -19,8 +20,7 @@ use super::mapping::Mapping;
 use super::script::{Origin, Script};
 use super::tables::{Amendment, Resolved, Tables};
 use super::{Bounds, sequences};
-use crate::target::stored;
-use crate::target::table::emptying;
+use crate::target::{emptying, stored};
 
 /// A chunk smaller than this is replayed, which is as quick.
 const LEAST_FOLD_BYTES: usize = 4 << 10;
@@ -29,7 +29,7 @@ const NO_SHAPE: Malformed = Malformed("a change names a shape that its frame lac
 /// Which tables' changes are replayed in order. The rest are folded.
 #[derive(Clone, Debug)]
 pub enum Replay {
-    Tables(BTreeSet<u32>),
+    Tables(BTreeSet<TableId>),
     All,
 }
 
@@ -74,7 +74,7 @@ pub enum Obstacle {
 /// A transaction that cannot be imported.
 pub struct Stuck {
     pub commit: Position,
-    pub table: Option<u32>,
+    pub table: Option<TableId>,
     pub fault: Fault,
 }
 
@@ -95,17 +95,31 @@ impl From<Malformed> for Halt {
     }
 }
 
-/// A record, traced from its number.
+/// A record, with its tables looked up.
 pub struct Found<'a> {
     pub id: ChangeId,
-    pub record: Record<'a>,
-    pub tables: Vec<&'a Resolved>,
+    pub what: What<'a>,
+}
+
+pub enum What<'a> {
+    Change(&'a Resolved, Change<'a>),
+    Truncate(Vec<&'a Resolved>),
+    Commit,
+    Other,
 }
 
 impl<'a> Found<'a> {
     pub fn change(&self) -> Option<(&'a Mapping, Change<'a>)> {
-        let Record::Change { change, .. } = self.record else { return None };
-        Some((self.tables.first()?.mapping.as_ref().ok()?, change))
+        let What::Change(resolved, change) = self.what else { return None };
+        Some((resolved.mapping.as_ref().ok()?, change))
+    }
+
+    pub fn tables(&self) -> &[&'a Resolved] {
+        match &self.what {
+            What::Change(resolved, _) => std::slice::from_ref(resolved),
+            What::Truncate(tables) => tables,
+            What::Commit | What::Other => &[],
+        }
     }
 }
 
@@ -135,11 +149,46 @@ pub struct Plan<'a> {
     pub bounds: &'a Bounds,
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    /// Whether a filter or a routine must see the changes, between `select` and `write_selected`.
+    pub fn is_edited(&self) -> bool {
+        self.shapes.iter().flatten().any(|resolved| resolved.snapshot.is_some() && resolved.is_edited())
+    }
+
     pub fn write(&self, script: &mut Script, batch: &mut Batch) -> Result<(), Obstacle> {
+        self.plan(script, batch, None)
+    }
+
+    /// As `write`, but returns the changes and commits that the batch takes, and writes only what its events need.
+    pub fn select(&self, script: &mut Script, batch: &mut Batch) -> Result<Vec<Found<'a>>, Obstacle> {
+        let mut selected = Vec::new();
+        self.plan(script, batch, Some(&mut selected)).map(|()| selected)
+    }
+
+    /// A statement's origin is its change's place in `selected`.
+    pub fn write_selected(
+        &self,
+        script: &mut Script,
+        batch: &mut Batch,
+        selected: &[Found<'_>],
+    ) -> Result<(), Malformed> {
+        let arena = Bump::new();
+        let mut folding = Folding::new(script, &arena);
+        for (number, found) in selected.iter().enumerate() {
+            self.emit(&mut folding, &mut batch.counts, &found.what, Origin::Record(number))?;
+        }
+        folding.finish()
+    }
+
+    fn plan(
+        &self,
+        script: &mut Script,
+        batch: &mut Batch,
+        mut selected: Option<&mut Vec<Found<'a>>>,
+    ) -> Result<(), Obstacle> {
         let (arena, mut table) = (Bump::new(), None);
         let mut folding = Folding::new(script, &arena);
-        match self.walk(&mut folding, batch, &mut table).and_then(|()| Ok(folding.finish()?)) {
+        match self.walk(&mut folding, &mut selected, batch, &mut table).and_then(|()| Ok(folding.finish()?)) {
             Ok(()) => Ok(()),
             Err(Halt::Barrier) => Err(Obstacle::Barrier(batch.last.commit)),
             Err(Halt::Fault(fault)) => {
@@ -148,10 +197,61 @@ impl Plan<'_> {
         }
     }
 
+    #[inline]
+    fn emit<'b>(
+        &self,
+        folding: &mut Folding<'b>,
+        counts: &mut Counts,
+        what: &What<'b>,
+        origin: Origin,
+    ) -> Result<(), Malformed> {
+        match what {
+            What::Change(Resolved { table, mapping: Ok(mapping), .. }, change) => {
+                let in_order = match self.replay {
+                    Replay::Tables(tables) => {
+                        self.chunk.bytes < LEAST_FOLD_BYTES || (!tables.is_empty() && tables.contains(table))
+                    }
+                    Replay::All => true,
+                };
+                *match change {
+                    Change::Insert { .. } => &mut counts.inserts,
+                    Change::Update { .. } => &mut counts.updates,
+                    Change::Delete { .. } => &mut counts.deletes,
+                } += 1;
+                folding.change(mapping, *change, in_order, mapping.merges() && !self.bounds.strict, origin)
+            }
+            What::Truncate(tables) => {
+                let emptied = |resolved: &&'b Resolved| {
+                    Some((&self.tables.stored().get(&resolved.table)?.source, &*resolved.mapping.as_ref().ok()?.target))
+                };
+                let (emptied, script) = (tables.iter().filter_map(emptied).collect::<Vec<_>>(), folding.flushed()?);
+                counts.truncates += emptied.len() as u64;
+                emptying::own_rows(self.link, &emptied).iter().for_each(|sql| script.once(sql, &[], origin.any()));
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Keeps `table` at the one that it is working on.
-    fn walk<'a>(&'a self, folding: &mut Folding<'a>, batch: &mut Batch, table: &mut Option<u32>) -> Result<(), Halt> {
+    fn walk<'b>(
+        &self,
+        folding: &mut Folding<'b>,
+        selected: &mut Option<&mut Vec<Found<'a>>>,
+        batch: &mut Batch,
+        table: &mut Option<TableId>,
+    ) -> Result<(), Halt>
+    where
+        'a: 'b,
+    {
         let (mut number, mut skipping, mut values) = (0, false, Vec::new());
-        let small = self.chunk.bytes < LEAST_FOLD_BYTES;
+        let mut take = |folding: &mut Folding<'b>, batch: &mut Batch, what: What<'a>, origin| match selected {
+            Some(selected) => {
+                selected.push(Found { id: batch.last, what });
+                Ok(())
+            }
+            None => self.emit(folding, &mut batch.counts, &what, origin),
+        };
         for (at, ((frame, body), shapes)) in self.chunk.frames.iter().zip(self.shapes).enumerate() {
             let mut records = body.contents()?.1;
             while let Some(record) = records.read()? {
@@ -189,37 +289,26 @@ impl Plan<'_> {
                                 mapping.shape.name
                             ))));
                         }
-                        let in_order = match self.replay {
-                            Replay::Tables(tables) => small || (!tables.is_empty() && tables.contains(&resolved.table)),
-                            Replay::All => true,
-                        };
-                        folding.change(mapping, change, in_order, origin)?;
-                        *match change {
-                            Change::Insert { .. } => &mut batch.counts.inserts,
-                            Change::Update { .. } => &mut batch.counts.updates,
-                            Change::Delete { .. } => &mut batch.counts.deletes,
-                        } += 1;
+                        take(folding, batch, What::Change(resolved, change), origin)?;
                     }
                     Record::Truncate { shapes: places } => {
                         self.share.takes(None, commit)?;
-                        let mut targets = Vec::new();
+                        let mut tables = Vec::new();
                         for place in places {
                             let resolved = shapes.get(place as usize).ok_or(NO_SHAPE)?;
                             if resolved.applies_at(commit) {
-                                targets.push(
-                                    &*resolved.mapping.as_ref().map_err(|fault| Halt::Fault(fault.clone()))?.target,
-                                );
+                                resolved.mapping.as_ref().map_err(|fault| Halt::Fault(fault.clone()))?;
+                                tables.push(&**resolved);
                             }
                         }
-                        batch.counts.truncates += targets.len() as u64;
-                        let script = folding.flushed()?;
-                        emptying(&targets).iter().for_each(|sql| script.once(sql, &[], origin.any()));
+                        take(folding, batch, What::Truncate(tables), origin)?;
                     }
                     Record::Event(event) => {
                         *table = event.table();
-                        self.event(folding.script, batch, *event, origin)?;
+                        self.event(folding.script, batch, *event)?;
                     }
                     Record::Commit { end } => {
+                        take(folding, batch, What::Commit, origin)?;
                         let has_changes = u64::from(batch.last.number > 0);
                         (batch.position, batch.transactions) = (end, batch.transactions + has_changes);
                         batch.changes += batch.last.number;
@@ -260,20 +349,24 @@ impl Plan<'_> {
         Ok(true)
     }
 
-    fn event(&self, script: &mut Script, batch: &mut Batch, event: Event, origin: Origin) -> Result<(), Halt> {
+    fn event(&self, script: &mut Script, batch: &mut Batch, event: Event) -> Result<(), Halt> {
         let commit = batch.last.commit;
         match event {
+            _ if matches!(self.share, Share::Behind) => {}
             Event::Marker => batch.marked = true,
             Event::Sequences(values) if self.share.takes(Some(0), commit)? => {
-                script.pinned(|script| script.repeated(sequences::SET, &[&sequences::argument(&values)], origin.any()));
+                script.pinned(|script| {
+                    script.repeated(sequences::SET, &[&sequences::argument(&values)], Origin::Link.any())
+                });
             }
             Event::Sequences(_) | Event::Branch { .. } | Event::RolledBack { .. } => {}
             Event::Code(code) => batch.codes.extend(self.share.takes(None, commit)?.then_some(code)),
+            _ if self.bounds.keeps_tables => return Err(Halt::Barrier),
             _ => {
                 self.share.takes(None, commit)?;
                 let Some((id, table)) = self.tables.judge(&event, commit).map_err(Halt::Fault)? else { return Ok(()) };
                 let sql = match &table {
-                    Some(table) => stored::put_table(self.link, &table.source, table.snapshot, table.loading),
+                    Some(table) => stored::put_table(self.link, table),
                     None => stored::forget_table(self.link, id),
                 };
                 script.pinned(|script| script.once(&sql, &[], Origin::Link.any()));
@@ -284,19 +377,21 @@ impl Plan<'_> {
     }
 
     /// Every record by its number. `id` is the last change before the chunk.
-    pub fn trace(&self, mut id: ChangeId) -> Result<Vec<Found<'_>>> {
+    pub fn trace(&self, mut id: ChangeId) -> Result<Vec<Found<'a>>> {
         let mut all = Vec::new();
         for ((_, body), shapes) in self.chunk.frames.iter().zip(self.shapes) {
             let mut records = body.contents()?.1;
             while let Some(record) = records.read()? {
                 count(&mut id, &record);
-                let places = match &record {
-                    Record::Change { shape, .. } => std::slice::from_ref(shape),
-                    Record::Truncate { shapes } => shapes,
-                    _ => &[],
+                let table = |place: u32| shapes.get(place as usize).map(Arc::as_ref);
+                let what = match record {
+                    Record::Change { shape, change } => {
+                        table(shape).map_or(What::Other, |table| What::Change(table, change))
+                    }
+                    Record::Truncate { shapes } => What::Truncate(shapes.into_iter().filter_map(table).collect()),
+                    _ => What::Other,
                 };
-                let tables = places.iter().filter_map(|place| shapes.get(*place as usize).map(Arc::as_ref)).collect();
-                all.push(Found { id, record, tables });
+                all.push(Found { id, what });
             }
         }
         Ok(all)

@@ -19,6 +19,8 @@ pub async fn row(wire: Option<&mut Wire>, shape: &Shape, row: Row<'_>, only_iden
         .columns
         .iter()
         .zip(values)
+        // Those with no name are only there for a filter.
+        .skip_while(|(column, _)| column.name.is_empty())
         .filter(|(column, value)| *value != Value::Unchanged && (column.identifies || !only_identity));
     let (columns, values): (Vec<_>, Vec<_>) = sent.map(|(column, value)| (column, value.bytes())).unzip();
     let types: Vec<u32> =

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
+use syncline_common::mapped::TableId;
 use syncline_common::pg::Wire;
 use syncline_common::pg::types::TEXT;
 use syncline_common::{Fault, Result};
@@ -33,6 +34,11 @@ pub fn put_value(out: &mut Vec<u8>, value: Option<&[u8]>) {
     out.extend_from_slice(value.unwrap_or_default());
 }
 
+/// What comes before an array's elements: one dimension, which may hold nulls; their type; their number; the first index.
+pub fn array_head(element_type: u32, count: usize) -> [u8; 20] {
+    [1, 1, element_type, count as u32, 1].map(u32::to_be_bytes).as_flattened().try_into().expect("it has five fields")
+}
+
 #[derive(Default)]
 pub struct Statement {
     pub sql: String,
@@ -47,7 +53,7 @@ pub enum Origin {
     /// The check that the folded tables are as they were described.
     Assumptions,
     /// Folded changes to the source's table of this id.
-    Folded(u32),
+    Folded(TableId),
     /// The record with this number in the chunk.
     Record(usize),
 }

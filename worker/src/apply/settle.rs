@@ -4,14 +4,14 @@
 //! rolled back and sent again up to it, the change is settled, and the rest goes on. Windows shrink as conflicts
 //! crowd together, so the work stays in proportion to the batch. What is settled is recorded in the same transaction.
 
-use syncline_common::change::{Change, Record, Row, Value};
+use syncline_common::change::{Change, Row, Value};
 use syncline_common::conflict::{ChangeId, Conflict, Keep};
 use syncline_common::definition::import::{Import, OnConflict, SqlState};
 use syncline_common::pg::{Sql, Wire, quote, to_json};
 use syncline_common::{Fault, Result};
 
 use super::mapping::{Finder, Mapping};
-use super::plan::Found;
+use super::plan::{Found, What};
 use super::script::{self, Cause, Failure, Origin, Script};
 use super::write::Writer;
 use super::{render, sql};
@@ -98,7 +98,7 @@ pub async fn describe(wire: &mut Wire, found: &Found<'_>, cause: Cause) -> Resul
     };
     let (operation, table) = (
         "truncate".into(),
-        quote::join(found.tables.iter().filter_map(|one| Some(&one.mapping.as_ref().ok()?.shape.name)), ", "),
+        quote::join(found.tables().iter().filter_map(|one| Some(&one.mapping.as_ref().ok()?.shape.name)), ", "),
     );
     let mut conflict = Conflict {
         change: found.id,
@@ -111,8 +111,8 @@ pub async fn describe(wire: &mut Wire, found: &Found<'_>, cause: Cause) -> Resul
         target_rows: None,
     };
     let Some((mapping, change)) = found.change() else {
-        return match found.record {
-            Record::Truncate { .. } => Ok(conflict),
+        return match found.what {
+            What::Truncate(_) => Ok(conflict),
             _ => Err(Fault::Database {
                 side: syncline_common::Side::Target,
                 code: conflict.sqlstate,

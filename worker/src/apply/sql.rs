@@ -109,10 +109,35 @@ pub fn insert(mapping: &Mapping, set_wise: bool) -> Statement {
     parameters.statement(sql)
 }
 
+/// What makes an INSERT of these columns update the row that already has its key. The names are quoted.
+pub fn on_conflict(key: &[String], columns: &[String]) -> String {
+    let assignments =
+        join(columns.iter().filter(|name| !key.contains(name)).map(|name| format!("{name} = excluded.{name}")), ", ");
+    format!(
+        "ON CONFLICT ({}) DO {}",
+        key.join(", "),
+        if assignments.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {assignments}") }
+    )
+}
+
+pub fn upsert(mapping: &Mapping) -> Statement {
+    let (mut statement, names) = (insert(mapping, false), |columns: &[usize]| {
+        columns.iter().map(|at| mapping.columns[*at].name.clone()).collect::<Vec<_>>()
+    });
+    statement.sql += &on_conflict(&names(&mapping.key), &names(&mapping.written));
+    statement
+}
+
 /// COPY, with whether it is binary, if all the columns come in one form that it takes.
 pub fn copy(mapping: &Mapping) -> Option<(String, bool)> {
-    let conversion = mapping.columns[*mapping.written.first()?].conversion;
-    let uniform = mapping.written.iter().all(|at| mapping.columns[*at].conversion == conversion);
+    let mut conversions = mapping
+        .written
+        .iter()
+        .map(|at| &mapping.columns[*at])
+        .filter(|column| column.fixed.is_none())
+        .map(|column| column.conversion);
+    let conversion = conversions.next()?;
+    let uniform = conversions.all(|other| other == conversion);
     let format = match conversion {
         Conversion::None if uniform => "binary",
         Conversion::FromText if uniform => "text",

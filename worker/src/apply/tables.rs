@@ -6,21 +6,25 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use foldhash::HashMap;
 use syncline_common::change::{Event, Form, Shape};
+use syncline_common::mapped::{Mapped, TableId};
 use syncline_common::pg::catalog::Table;
 use syncline_common::pg::{Sql, Wire, quote};
 use syncline_common::{Fault, Position, Result, codec};
 
 use super::grouping::{Grouping, Router};
 use super::mapping::Mapping;
-use crate::target::stored::StoredTable;
+use crate::target::stored::{StoredTable, is_loading};
 use crate::target::table::Target;
 
 /// Several links may prepare statements in one session.
-static SERIAL: AtomicU32 = AtomicU32::new(0);
+fn serial() -> u32 {
+    static SERIAL: AtomicU32 = AtomicU32::new(0);
+    SERIAL.fetch_add(1, Ordering::Relaxed)
+}
 
 /// What to do with the changes of one shape.
 pub struct Resolved {
-    pub table: u32,
+    pub table: TableId,
     /// Transactions that commit before this are in the table's copy. None means that it has not been copied.
     pub snapshot: Option<Position>,
     /// A fault counts only when a change of this shape is to be applied.
@@ -28,9 +32,33 @@ pub struct Resolved {
     pub router: Option<Router>,
     /// Whether it is split, though it has since gained a unique index or a trigger.
     pub outgrew_its_groups: bool,
+    /// The values for its filter, which come before those of `mapping`.
+    pub for_filter: Vec<Form>,
 }
 
 impl Resolved {
+    pub fn mapped(&self) -> Option<&Mapped> {
+        self.mapping.as_ref().ok()?.shape.mapped.as_ref()
+    }
+
+    /// Whether its changes must pass a filter or a routine.
+    pub fn is_edited(&self) -> bool {
+        self.mapped().is_some_and(|mapped| mapped.filter.is_some() || mapped.routine.is_some())
+    }
+
+    /// For rows that a routine has made up, in a shape of its own.
+    pub async fn added(wire: &mut Wire, shape: Shape) -> Result<Self> {
+        let target = with_catalog(wire, async |wire| Target::load(wire, &[&shape.name], Vec::new()).await)
+            .await?
+            .pop()
+            .flatten();
+        let (table, name) = (shape.table, shape.name.to_string());
+        let mapping =
+            target.ok_or("it is missing on the target".into()).and_then(|target| Mapping::new(serial(), shape, target));
+        let mapping = Ok(mapping.map_err(|cause| Fault::Mismatch { table: name, cause })?);
+        Ok(Self { table, snapshot: None, mapping, router: None, outgrew_its_groups: false, for_filter: Vec::new() })
+    }
+
     #[inline]
     pub fn applies_at(&self, commit: Position) -> bool {
         self.snapshot.is_some_and(|snapshot| commit >= snapshot)
@@ -38,23 +66,23 @@ impl Resolved {
 }
 
 /// A change to the link's record of a table. None forgets it.
-pub type Amendment = (u32, Option<StoredTable>);
+pub type Amendment = (TableId, Option<StoredTable>);
 
 #[derive(Default)]
 pub struct Tables {
-    stored: BTreeMap<u32, StoredTable>,
+    stored: BTreeMap<TableId, StoredTable>,
     shapes: HashMap<Box<[u8]>, Arc<Resolved>>,
     /// Those that events have asked about, by their ids on the source.
-    targets: HashMap<u32, Option<Arc<Target>>>,
+    targets: HashMap<TableId, Option<Arc<Target>>>,
     grouping: Option<Arc<Grouping>>,
 }
 
 impl Tables {
-    pub fn new(stored: BTreeMap<u32, StoredTable>) -> Self {
+    pub fn new(stored: BTreeMap<TableId, StoredTable>) -> Self {
         Self { stored, ..Self::default() }
     }
 
-    pub fn stored(&self) -> &BTreeMap<u32, StoredTable> {
+    pub fn stored(&self) -> &BTreeMap<TableId, StoredTable> {
         &self.stored
     }
 
@@ -70,7 +98,7 @@ impl Tables {
     }
 
     /// Has a table, or all of them, looked up afresh.
-    pub fn doubt(&mut self, table: Option<u32>) {
+    pub fn doubt(&mut self, table: Option<TableId>) {
         self.shapes.retain(|_, resolved| table.is_some_and(|table| resolved.table != table));
     }
 
@@ -83,11 +111,11 @@ impl Tables {
     }
 
     /// Looks up the shapes that are new, and the tables that `events` are about.
-    pub async fn learn(&mut self, wire: &mut Wire, shapes: BTreeSet<&[u8]>, events: BTreeSet<u32>) -> Result<()> {
+    pub async fn learn(&mut self, wire: &mut Wire, shapes: BTreeSet<&[u8]>, events: BTreeSet<TableId>) -> Result<()> {
         let new = shapes.into_iter().filter(|shape| !self.shapes.contains_key(*shape));
         let new: Vec<(&[u8], Shape)> = new.map(|bytes| Ok((bytes, codec::decode(bytes)?))).collect::<Result<_>>()?;
-        let ids: BTreeSet<u32> = new.iter().map(|(_, shape)| shape.table).chain(events).collect();
-        let (ids, names): (Vec<u32>, Vec<_>) =
+        let ids: BTreeSet<TableId> = new.iter().map(|(_, shape)| shape.table).chain(events).collect();
+        let (ids, names): (Vec<TableId>, Vec<_>) =
             ids.iter().filter_map(|id| Some((*id, &self.stored.get(id)?.source.name))).unzip();
         self.targets.clear();
         if !ids.is_empty() {
@@ -96,14 +124,25 @@ impl Tables {
             let targets = with_catalog(wire, async |wire| Target::load(wire, &names, types).await).await?;
             self.targets.extend(ids.into_iter().zip(targets));
         }
-        for (bytes, shape) in new {
-            let (table, snapshot) = (shape.table, self.stored.get(&shape.table).and_then(|table| table.snapshot));
-            let (router, mapping) = (self.grouping.as_ref().map(|grouping| grouping.router(&shape)), self.map(shape));
+        for (bytes, mut shape) in new {
+            let (table, snapshot) = (
+                shape.table,
+                self.stored.get(&shape.table).filter(|table| !table.behind).and_then(|table| table.snapshot),
+            );
+            let (router, width) =
+                (self.grouping.as_ref().map(|grouping| grouping.router(&shape)), shape.filter_width());
+            let for_filter = shape.columns.drain(..width).map(|column| column.form).collect();
+            let mut mapping = self.map(shape);
+            if let Ok(mapping) = &mut mapping {
+                fix_constants(wire, mapping).await?;
+            }
             let whole =
                 mapping.as_ref().is_ok_and(|mapping| !mapping.target.traits.splittable || mapping.target.traits.reacts);
             let outgrew_its_groups = whole && matches!(router, Some(Router::Split { .. }));
-            self.shapes
-                .insert(bytes.into(), Arc::new(Resolved { table, snapshot, mapping, router, outgrew_its_groups }));
+            self.shapes.insert(
+                bytes.into(),
+                Arc::new(Resolved { table, snapshot, mapping, router, outgrew_its_groups, for_filter }),
+            );
         }
         Ok(())
     }
@@ -121,7 +160,9 @@ impl Tables {
                 .column(&sent.name)
                 .is_some_and(|known| (known.type_id, known.modifier) != (sent.type_id, sent.modifier))
         });
-        if shape.name != source.name {
+        if let Some(change) = shape.misfit {
+            return Err(Fault::SchemaChanged { table, change });
+        } else if shape.name != source.name {
             return Err(Fault::SchemaChanged { table, change: format!("was renamed to {}", shape.name) });
         } else if let Some(column) = retyped {
             return Err(Fault::SchemaChanged {
@@ -129,8 +170,7 @@ impl Tables {
                 change: format!("has a new type for column {}", quote::shown(&column.name)),
             });
         }
-        Mapping::new(SERIAL.fetch_add(1, Ordering::Relaxed), shape, target)
-            .map_err(|cause| Fault::Mismatch { table, cause })
+        Mapping::new(serial(), shape, target).map_err(|cause| Fault::Mismatch { table, cause })
     }
 
     /// What follows from an event about a table, which committed at `commit`.
@@ -138,7 +178,7 @@ impl Tables {
         let Some(id) = event.table() else { return Ok(None) };
         let stored = self.stored.get(&id);
         let Some((stored, snapshot)) = stored.and_then(|stored| Some((stored, stored.snapshot?))) else {
-            let pending = |table: &Table| StoredTable { source: table.clone(), ..StoredTable::default() };
+            let pending = |table: &Table| StoredTable::pending(table, is_loading(&self.stored, table));
             return Ok(if let Event::Defined(table) = event { Some((id, Some(pending(table)))) } else { None });
         };
         let table = stored.source.name.to_string();
@@ -151,7 +191,7 @@ impl Tables {
                 None => {
                     let misfits = target.misfits(now, |column| stored.source.column(&column.name).is_some());
                     // A dropped column stays on record, since the target keeps its old values under that name.
-                    let mut source = now.clone();
+                    let mut source = Table::clone(now);
                     source
                         .columns
                         .extend(stored.source.columns.iter().filter(|old| now.column(&old.name).is_none()).cloned());
@@ -168,6 +208,25 @@ impl Tables {
         };
         Err(Fault::SchemaChanged { table, change })
     }
+}
+
+/// Constants travel as text, which would keep rows that are otherwise binary from going in by COPY.
+async fn fix_constants(wire: &mut Wire, Mapping { shape, columns, target, .. }: &mut Mapping) -> Result<()> {
+    let Some(constants) = shape.mapped.as_ref().map(|mapped| &mapped.constants) else { return Ok(()) };
+    for (sent, bound) in
+        shape.columns.iter().zip(columns).filter(|_| shape.columns.iter().any(|sent| sent.form != Form::Text))
+    {
+        let is_portable =
+            target.table.column(&sent.name).is_some_and(|own| target.types.binary_as(own.type_id).is_some());
+        let Some(value) = constants.get(&sent.name).filter(|_| is_portable && !bound.is_array) else { continue };
+        // An array's one element follows 24 bytes.
+        let bytes = format!("pg_catalog.array_send(ARRAY[{}::{}])", quote::literal(value), bound.base);
+        let sql = format!(
+            "SELECT pg_catalog.to_json(ARRAY(SELECT pg_catalog.get_byte(b, pg_catalog.generate_series(24, pg_catalog.length(b) - 1)) FROM {bytes} AS b))"
+        );
+        bound.fixed = wire.json(&sql, &[]).await?;
+    }
+    Ok(())
 }
 
 /// Reads the catalog under the pinned `search_path`, in a session that otherwise has the database's own.

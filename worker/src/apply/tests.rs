@@ -81,7 +81,14 @@ impl Source {
                 modifier: -1,
             };
             let columns = ["k", "u", "big"].map(column).into();
-            codec::encode(&Shape { table, name: Name::new("public", name), full_identity: *full, columns }).into()
+            codec::encode(&Shape {
+                table: table.into(),
+                name: Name::new("public", name),
+                full_identity: *full,
+                columns,
+                ..Shape::default()
+            })
+            .into()
         };
         let rows = vec![(0..KEYS).step_by(2).map(|k| [Some(k); 3]).collect(); TABLES.len()];
         let mut source = Self {
@@ -194,7 +201,7 @@ async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &
         .unwrap();
     let table = |(id, (name, ..)): (u32, (&str, &str, bool))| {
         let source = catalog::Table { id, name: Name::new("public", name), ..Default::default() };
-        (id, StoredTable { source, snapshot: Some(Position(1)), ..Default::default() })
+        (id.into(), StoredTable { source, snapshot: Some(Position(1)), ..Default::default() })
     };
     let tables: BTreeMap<_, _> = (0..).zip(TABLES).map(table).collect();
     let connection = Connection::new(server.wire().await.unwrap()).await.unwrap();

@@ -4,8 +4,8 @@ use syncline_common::change::{Change, Row, Value};
 use syncline_common::codec::Malformed;
 
 use super::mapping::{Finder, Many, Mapping};
-use super::script::{Check, Origin, Script, Statement, put_value};
-use super::sql;
+use super::script::{Check, Origin, Script, Statement, array_head, put_value};
+use super::{copy_text, sql};
 
 /// Fewer rows than this are not worth a statement for the set.
 const LEAST_SET: usize = 6;
@@ -20,6 +20,7 @@ const NO_VALUE: Malformed = Malformed("a change lacks a value that is needed to 
 #[derive(Clone, Copy, PartialEq)]
 enum Verb {
     Insert,
+    Upsert,
     Update,
     Delete,
 }
@@ -46,6 +47,7 @@ fn name_statement(name: &mut Vec<u8>, mapping: &Mapping, verb: Verb, set_wise: b
 fn statement(mapping: &Mapping, verb: Verb, set: &[usize], nulls: &[usize], set_wise: bool) -> Statement {
     match verb {
         Verb::Insert => sql::insert(mapping, set_wise),
+        Verb::Upsert => sql::upsert(mapping),
         Verb::Update => sql::update(mapping, set, nulls, set_wise),
         Verb::Delete => sql::delete(mapping, nulls, set_wise),
     }
@@ -75,6 +77,36 @@ impl<'a> Writer<'a> {
         }
         // A trigger may turn an insert away, so only the other two must find their row.
         self.row(script, mapping, verb, old, if verb == Verb::Insert { origin.any() } else { origin.rows(1) })
+    }
+
+    /// As `change`, for a table in which other sources may have added or removed the same row.
+    pub fn merge(
+        &mut self,
+        script: &mut Script,
+        mapping: &Mapping,
+        change: Change<'a>,
+        origin: Origin,
+    ) -> Result<(), Malformed> {
+        self.set.clear();
+        let (old, new) = match change {
+            Change::Delete { old } => return self.row(script, mapping, Verb::Delete, Some(old), origin.any()),
+            Change::Insert { new } => (None, new),
+            Change::Update { old, new } => (old, new),
+        };
+        new.split(mapping.width(), &mut self.new)?;
+        if self.new.contains(&Value::Unchanged) || !matches!(mapping.finder, Finder::Key(_)) {
+            return self.change(script, mapping, change, origin);
+        }
+        old.unwrap_or(new).split(mapping.width(), &mut self.old)?;
+        let moves = mapping.key.iter().any(|at| self.old[*at] != self.new[*at]);
+        if moves {
+            self.row(script, mapping, Verb::Delete, Some(new), origin.any())?;
+        }
+        self.set.extend_from_slice(&mapping.written);
+        if moves {
+            self.row(script, mapping, Verb::Update, old, origin.any())?;
+        }
+        self.row(script, mapping, Verb::Upsert, None, origin.any())
     }
 
     /// Takes the columns in `set` from `new`, and the key from `old`.
@@ -198,9 +230,9 @@ impl<'a> Writer<'a> {
             if number + 1 == rows.len() || (!by_image && arrays.iter().map(Vec::len).sum::<usize>() >= PIECE_BYTES) {
                 let parameters = |out: &mut Vec<u8>| {
                     for (array, many) in arrays.iter_mut().zip(&manys) {
-                        // Its length; one dimension, which may hold nulls; the elements' type; their number; the first index.
-                        let head = [20 + array.len() as u32, 1, 1, many.element_type, count as u32, 1];
-                        out.extend_from_slice(head.map(u32::to_be_bytes).as_flattened());
+                        let head = array_head(many.element_type, count);
+                        out.extend_from_slice(&((head.len() + array.len()) as u32).to_be_bytes());
+                        out.extend_from_slice(&head);
                         out.append(array);
                     }
                 };
@@ -237,27 +269,14 @@ fn needed(value: Value<'_>) -> Result<Option<&[u8]>, Malformed> {
 fn copy_row(out: &mut Vec<u8>, mapping: &Mapping, values: &[Value<'_>], binary: bool) -> Result<(), Malformed> {
     if binary {
         out.extend_from_slice(&(mapping.written.len() as u16).to_be_bytes());
-        return mapping.written.iter().try_for_each(|at| needed(values[*at]).map(|value| put_value(out, value)));
-    }
-    for at in &mapping.written {
-        let Some(mut text) = needed(values[*at])? else {
-            out.extend_from_slice(b"\\N\t");
-            continue;
+        let mut put = |at: &usize| {
+            needed(values[*at]).map(|value| put_value(out, mapping.columns[*at].fixed.as_deref().or(value)))
         };
-        while let Some(special) = text.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r')) {
-            out.extend_from_slice(&text[..special]);
-            out.extend_from_slice(match text[special] {
-                b'\t' => b"\\t",
-                b'\n' => b"\\n",
-                b'\r' => b"\\r",
-                _ => b"\\\\",
-            });
-            text = &text[special + 1..];
-        }
-        out.extend_from_slice(text);
-        out.push(b'\t');
+        return mapping.written.iter().try_for_each(&mut put);
     }
-    out.pop();
-    out.push(b'\n');
+    if mapping.written.iter().any(|at| values[*at] == Value::Unchanged) {
+        return Err(NO_VALUE);
+    }
+    copy_text::put_row(out, mapping.written.iter().map(|at| values[*at].bytes()));
     Ok(())
 }

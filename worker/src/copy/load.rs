@@ -6,6 +6,8 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
+use syncline_common::definition::Label;
+use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::Table;
 use syncline_common::pg::types::Types;
 use syncline_common::pg::{Sql, Wire, quote};
@@ -13,9 +15,11 @@ use syncline_common::supply::{self, Part, Size, Snapshot, ToAgent};
 use syncline_common::transport::Incoming;
 use syncline_common::{Fault, Result, lock};
 
+use super::edited;
 use crate::Shared;
-use crate::apply::script;
-use crate::target::stored;
+use crate::apply::{script, sql};
+use crate::routines::Routines;
+use crate::target::stored::{self, StoredTable};
 use crate::target::table::Target;
 
 /// A table of at least twice this size is split.
@@ -26,6 +30,8 @@ pub struct Load<'a> {
     pub source: &'a Table,
     pub size: Size,
     pub target: &'a Target,
+    /// Whether it must go in one transaction.
+    pub whole: bool,
 }
 
 struct Task {
@@ -34,9 +40,12 @@ struct Task {
     bytes: u64,
 }
 
-/// With `whole`, each table goes in one transaction, since it holds other rows and cannot be emptied.
-pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], streams: usize, whole: bool) -> Result<()> {
-    let parts: Vec<_> = loads.iter().map(|load| split(load.size, if whole { 0 } else { streams })).collect();
+/// With `behind`, the tables are recorded as lacking the changes that import passes meanwhile.
+pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], streams: usize, behind: bool) -> Result<()> {
+    // A queue file holds each table in one part, as text.
+    let from_file = shared.context.assignment().definition.source.is_files();
+    let parts: Vec<_> =
+        loads.iter().map(|load| split(load.size, if load.whole || from_file { 0 } else { streams })).collect();
     let left = Mutex::new(parts.iter().map(Vec::len).collect::<Vec<_>>());
     let mut tasks = Vec::new();
     for (load, parts) in parts.into_iter().enumerate() {
@@ -46,19 +55,37 @@ pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], strea
     // The largest first, so that the streams end together.
     tasks.sort_by_key(|task| std::cmp::Reverse(loads[task.load].size.bytes));
     let (count, tasks) = (tasks.len(), Mutex::new(tasks.into_iter()));
+    let routines = Routines::new(&shared.context, "copy");
     let stream = async || {
         let (context, link) = (&shared.context, shared.context.lease().link);
-        let mut agent = shared.open(ToAgent::Copy { snapshot: snapshot.name.clone() }).await?;
+        let mut agent =
+            shared.open(ToAgent::Copy { snapshot: snapshot.name.clone(), position: snapshot.position }).await?;
         let mut wire = context.server()?.wire().await?;
         context.lease().join(&mut wire).await?;
         wire.run("SET session_replication_role = replica; SET synchronous_commit = off; RESET search_path").await?;
         while let Some(task) = { lock(&tasks).next() } {
             let load = &loads[task.load];
-            let part = load.part(&snapshot.offer.types, task.blocks.clone());
+            let mut part = load.part(&snapshot.offer.types, task.blocks.clone());
+            part.binary &= !from_file;
             agent.outgoing.send(&part).await?;
-            wire.start(&format!("BEGIN; {}", load.statement(&part))).await?;
-            relay(shared, &mut agent.incoming, &mut wire, task.bytes).await.map_err(|fault| load.blame(fault))?;
-            let record = stored::put_table(&link, load.source, Some(snapshot.position), false);
+            let mut pieces = Pieces { shared, agent: &mut agent.incoming, left_bytes: task.bytes };
+            wire.run("BEGIN").await?;
+            let loaded = match load.routine() {
+                Some(name) => {
+                    edited::load(
+                        &mut pieces,
+                        &mut wire,
+                        load,
+                        &part,
+                        &mut routines.get(name).await?.process,
+                        snapshot.position,
+                    )
+                    .await
+                }
+                None => relay(&mut pieces, &mut wire, load, &part).await,
+            };
+            loaded.map_err(|fault| load.blame(fault))?;
+            let record = stored::put_table(&link, &StoredTable::copied(load.source, snapshot.position, behind));
             wire.run(&if task.blocks.is_none() { format!("{record} COMMIT") } else { "COMMIT".into() }).await?;
             let done = {
                 let left = &mut lock(&left)[task.load];
@@ -72,7 +99,8 @@ pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], strea
         }
         Ok::<_, Fault>(())
     };
-    futures_util::future::try_join_all((0..streams.min(count)).map(|_| stream())).await.map(drop)
+    futures_util::future::try_join_all((0..streams.min(count)).map(|_| stream())).await?;
+    routines.end().await
 }
 
 /// Ranges of blocks, whose last is open-ended because the table may have grown before the snapshot was used.
@@ -89,7 +117,7 @@ fn split(size: Size, streams: usize) -> Vec<Option<Range<u32>>> {
 impl Load<'_> {
     /// Binary only if every column has the same binary form on both sides.
     fn part(&self, source_types: &Types, blocks: Option<Range<u32>>) -> Part {
-        let (mut columns, mut binary) = (Vec::new(), true);
+        let (mut columns, mut binary) = (Vec::new(), self.routine().is_none());
         for column in &self.source.columns {
             if let Some(own) = self.target.table.column(&column.name).filter(|own| !own.generated()) {
                 let form = source_types.binary_as(column.type_id);
@@ -97,14 +125,34 @@ impl Load<'_> {
                 columns.push(column.name.clone());
             }
         }
-        Part { table: self.source.id, name: self.source.name.clone(), columns, binary, blocks }
+        Part { table: self.source.linked_id(), columns, binary, blocks }
     }
 
-    fn statement(&self, part: &Part) -> String {
-        let names = quote::join(part.columns.iter().map(|name| quote::name(name)), ", ");
-        let columns = if names.is_empty() { names } else { format!("({names})") };
-        let format = if part.binary { "binary" } else { "text" };
-        format!("COPY {} {columns} FROM STDIN (FORMAT {format})", self.target.table.name.sql())
+    fn routine(&self) -> Option<&Label> {
+        self.source.mapped.as_ref()?.routine.as_ref()
+    }
+
+    /// The statements that come before COPY data of these columns, and those that follow it.
+    /// A merge table's rows go by way of another, since COPY cannot update a row that has their key.
+    pub fn statements(&self, columns: &[String], binary: bool) -> (String, String) {
+        let (table, columns) =
+            (self.target.table.name.sql(), columns.iter().map(|name| quote::name(name)).collect::<Vec<_>>());
+        let Some(key) = self.target.key_for(self.source).filter(|_| self.source.mode() == Mode::Merge) else {
+            return (copy_into(&table, &columns, binary), String::new());
+        };
+        let (key, names, staged) = (
+            key.into_iter().map(|name| quote::name(name)).collect::<Vec<_>>(),
+            columns.join(", "),
+            "pg_temp.syncline_staged",
+        );
+        // In key order, so that sources whose keys overlap do not deadlock.
+        let merge = format!(
+            "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {staged} ORDER BY {} {}",
+            key.join(", "),
+            sql::on_conflict(&key, &columns)
+        );
+        let stage = format!("CREATE TEMP TABLE {staged} AS SELECT {names} FROM {table} WITH NO DATA");
+        (format!("{stage}; {}", copy_into(staged, &columns, binary)), format!("{merge}; DROP TABLE {staged}"))
     }
 
     fn blame(&self, fault: Fault) -> Fault {
@@ -117,24 +165,51 @@ impl Load<'_> {
     }
 }
 
-async fn relay(shared: &Shared, agent: &mut Incoming, wire: &mut Wire, expected_bytes: u64) -> Result<()> {
-    let (mut message, mut counted) = (Vec::new(), 0);
-    loop {
-        let packed = agent.receive_raw().await?;
-        if packed.is_empty() {
-            break;
-        }
-        let piece = supply::unpack(&packed)?;
-        message.clear();
-        script::message(&mut message, b'd', |out| out.extend_from_slice(&piece));
-        wire.feed(&message).await?;
-        let more = (piece.len() as u64).min(expected_bytes - counted);
-        counted += more;
-        super::advance(shared, |copy| copy.bytes_done += more);
+/// The names are quoted.
+pub fn copy_into(table: &str, columns: &[String], binary: bool) -> String {
+    let columns = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
+    format!("COPY {table} {columns} FROM STDIN (FORMAT {})", if binary { "binary" } else { "text" })
+}
+
+/// The COPY data of one part, in whole rows.
+pub struct Pieces<'a> {
+    shared: &'a Shared,
+    agent: &'a mut Incoming,
+    /// Of the part's share of the progress bar.
+    left_bytes: u64,
+}
+
+impl Pieces<'_> {
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        let packed = self.agent.receive_raw().await?;
+        let piece = (!packed.is_empty()).then(|| supply::unpack(&packed)).transpose()?;
+        let done = piece.as_ref().map_or(self.left_bytes, |piece| self.left_bytes.min(piece.len() as u64));
+        self.left_bytes -= done;
+        super::advance(self.shared, |copy| copy.bytes_done += done);
+        Ok(piece)
     }
+}
+
+/// Sends some data for the COPY that has been started.
+pub async fn feed(wire: &mut Wire, data: &[u8]) -> Result<()> {
+    let mut message = Vec::with_capacity(data.len() + 5);
+    script::message(&mut message, b'd', |out| out.extend_from_slice(data));
+    wire.feed(&message).await
+}
+
+/// Ends that COPY, and runs what follows it.
+pub async fn finish(wire: &mut Wire, statements: &str) -> Result<()> {
     wire.exchange(script::COPY_DONE, |_| Ok(())).await?;
-    super::advance(shared, |copy| copy.bytes_done += expected_bytes - counted);
-    Ok(())
+    if statements.is_empty() { Ok(()) } else { wire.run(statements).await }
+}
+
+async fn relay(pieces: &mut Pieces<'_>, wire: &mut Wire, load: &Load<'_>, part: &Part) -> Result<()> {
+    let (before, after) = load.statements(&part.columns, part.binary);
+    wire.start(&before).await?;
+    while let Some(piece) = pieces.next().await? {
+        feed(wire, &piece).await?;
+    }
+    finish(wire, &after).await
 }
 
 #[cfg(test)]

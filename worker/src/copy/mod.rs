@@ -4,17 +4,20 @@
 //! no slot behind. Each stage records what it has done on the target, and after a kill the same code does the rest.
 
 mod create;
+mod edited;
 mod load;
 pub mod steps;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use syncline_common::change::Name;
 use syncline_common::definition::CopyRule;
+use syncline_common::definition::rule::Mode;
 use syncline_common::host::Context;
+use syncline_common::mapped::TableId;
 use syncline_common::pg::catalog::{self, Table};
 use syncline_common::pg::{Client, Sql, quote};
-use syncline_common::report::{CopyProgress, LinkState};
+use syncline_common::report::{CATCHING_UP, CopyProgress, LinkState};
 use syncline_common::supply::{Offer, SchemaObject, Snapshot, ToAgent};
 use syncline_common::{Fault, Result, cores};
 
@@ -22,8 +25,9 @@ use self::load::Load;
 use self::steps::Phase;
 use crate::apply::sequences;
 use crate::target::check::check;
-use crate::target::stored::{self, Stored};
-use crate::target::table::{Target, emptying};
+use crate::target::emptying;
+use crate::target::stored::{self, Stored, StoredTable};
+use crate::target::table::Target;
 use crate::{Shared, import};
 
 /// Tables per transaction, well within the server's table of locks.
@@ -46,24 +50,47 @@ fn begin_step(shared: &Shared, step: &str) {
     advance(shared, |copy| copy.step = step.into());
 }
 
-/// Does all but the late steps.
-pub async fn run(shared: &Shared, mut stored: Stored) -> Result<()> {
+fn has_pending_tables(stored: &Stored) -> bool {
+    stored.position.is_none() || stored.tables.values().any(|table| table.snapshot.is_none())
+}
+
+/// Checks the target, and creates and records the tables that are to be copied.
+pub async fn prepare(shared: &Shared, mut stored: Stored) -> Result<Stored> {
     let context = &*shared.context;
     let mut client = create::connect(context).await?;
+    let mut offer: Option<Offer> = None;
+    if has_pending_tables(&stored) {
+        offer = Some(shared.ask(ToAgent::Describe(stored.position.unwrap_or_default())).await?);
+    }
+    // Links that feed one database would otherwise all find the same table missing, or unclaimed.
+    context.lease().take_turn(&mut client).await?;
     if stored.steps.values().any(|step| step.phase == Phase::Early) {
         create::discard(&mut client, &context.lease().link, &steps::of_uncreated_tables(&stored.steps)).await?;
         stored = create::run(context, &mut client, Phase::Early, 1).await?;
     }
-    if stored.position.is_none() || stored.tables.values().any(|table| table.snapshot.is_none()) {
-        stored = prepare(shared, &mut client, &stored).await?;
-        copy_rows(shared, &mut client, &stored).await?;
+    match offer {
+        Some(offer) => record_tables(shared, &mut client, &stored, &offer).await,
+        None => Ok(stored),
+    }
+}
+
+/// Does all that follows, but the late steps. With `behind`, import goes on meanwhile.
+pub async fn fill(shared: &Shared, stored: &Stored, behind: bool) -> Result<()> {
+    let context = &*shared.context;
+    let mut client = create::connect(context).await?;
+    if has_pending_tables(stored) {
+        copy_rows(shared, &mut client, stored, behind).await?;
     }
     begin_step(shared, "building indexes");
     create::run(context, &mut client, Phase::Index, streams()).await?;
     advance(shared, |copy| copy.step = "analyzing".into());
     create::run(context, &mut client, Phase::Analyze, streams()).await?;
-    advance(shared, |copy| copy.step = "catching up".into());
+    advance(shared, |copy| copy.step = CATCHING_UP.into());
     Ok(())
+}
+
+pub async fn run(shared: &Shared, stored: Stored) -> Result<()> {
+    fill(shared, &prepare(shared, stored).await?, false).await
 }
 
 /// Runs the late steps.
@@ -105,19 +132,18 @@ fn rule(context: &Context, stored: &Stored) -> CopyRule {
     }
 }
 
-/// Checks the target, records the tables to be copied, and creates those that are missing.
-async fn prepare(shared: &Shared, client: &mut Client, stored: &Stored) -> Result<Stored> {
+async fn record_tables(shared: &Shared, client: &mut Client, stored: &Stored, offer: &Offer) -> Result<Stored> {
     let (context, lease) = (&*shared.context, shared.context.lease());
-    let offer: Offer = shared.ask(ToAgent::Describe).await?;
+
     let first = stored.position.is_none();
-    let findings = check(client, Some(&offer), rule(context, stored), &lease.link).await?;
+    let findings = check(client, Some(offer), rule(context, stored), &lease.link, context.routines.as_deref()).await?;
     if !findings.unmet.is_empty() {
         return Err(Fault::Unmet(findings.unmet));
     }
     let mut steps = Vec::new();
     if findings.missing {
         begin_step(shared, "creating tables");
-        let objects: Vec<SchemaObject> = shared.ask(ToAgent::Schema).await?;
+        let objects: Vec<SchemaObject> = shared.ask(ToAgent::Schema(stored.position.unwrap_or_default())).await?;
         let names: Vec<&Name> = objects.iter().filter_map(|object| object.relation.as_ref()).collect();
         let found = names.iter().zip(catalog::find(client, &names).await?);
         let existing: BTreeSet<&Name> = found.filter_map(|(name, found)| found.map(|_| *name)).collect();
@@ -131,14 +157,19 @@ async fn prepare(shared: &Shared, client: &mut Client, stored: &Stored) -> Resul
             quote::literal(&lease.link)
         );
     }
-    let offered: BTreeSet<u32> = offer.tables.iter().map(|table| table.id).collect();
-    for (id, _) in stored.tables.iter().filter(|(id, table)| table.snapshot.is_none() && !offered.contains(id)) {
+    let offered: BTreeSet<TableId> = offer.tables.iter().map(Table::linked_id).collect();
+    let is_over =
+        |own: &StoredTable| own.snapshot.is_none() || offer.tables.iter().any(|table| own.gives_way_to(table));
+    for (id, _) in stored.tables.iter().filter(|(id, table)| !offered.contains(id) && is_over(table)) {
         statements += &stored::forget_table(&lease.link, *id);
     }
     for table in &offer.tables {
-        let own = stored.tables.get(&table.id);
+        let own = stored.tables.get(&table.linked_id());
         if own.is_none_or(|own| own.snapshot.is_none()) {
-            statements += &stored::put_table(&lease.link, table, None, stored.is_loading(table));
+            statements += &stored::put_table(
+                &lease.link,
+                &StoredTable::pending(table, stored::is_loading(&stored.tables, table)),
+            );
         }
     }
     client.run("BEGIN").await?;
@@ -147,14 +178,14 @@ async fn prepare(shared: &Shared, client: &mut Client, stored: &Stored) -> Resul
     create::run(context, client, Phase::Early, 1).await
 }
 
-async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored) -> Result<()> {
+async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind: bool) -> Result<()> {
     let (rule, link) = (rule(&shared.context, stored), shared.context.lease().link);
     advance(shared, |copy| copy.step = "taking a snapshot".into());
     // The snapshot lasts for as long as this stream is open.
-    let mut holder = shared.open(ToAgent::Snapshot).await?;
+    let mut holder = shared.open(ToAgent::Snapshot(stored.position.unwrap_or_default())).await?;
     let snapshot: Snapshot = holder.incoming.receive().await?;
     let unforeseen = |table: &Table| {
-        stored.tables.get(&table.id).is_none_or(|own| {
+        stored.tables.get(&table.linked_id()).is_none_or(|own| {
             own.snapshot.is_none() && (&own.source.name, &own.source.columns) != (&table.name, &table.columns)
         })
     };
@@ -167,38 +198,58 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored) -> Res
         .tables
         .iter()
         .zip(&snapshot.sizes)
-        .filter(|(table, _)| stored.tables[&table.id].snapshot.is_none())
+        .filter(|(table, _)| stored.tables[&table.linked_id()].snapshot.is_none())
         .collect();
     let targets =
         Target::load(client, &sources.iter().map(|(table, _)| &table.name).collect::<Vec<_>>(), Vec::new()).await?;
+    let (filled, mut feeders) = (stored.filled(&snapshot.offer.tables), BTreeMap::<&Name, usize>::new());
+    snapshot.offer.tables.iter().for_each(|table| *feeders.entry(&table.name).or_default() += 1);
     let (mut loads, mut to_empty, mut statements) = (Vec::new(), Vec::new(), String::new());
     for ((source, size), target) in sources.iter().zip(&targets) {
         let missing =
             || Fault::Mismatch { table: source.name.to_string(), cause: "it is missing on the target".into() };
         let target = target.as_deref().ok_or_else(missing)?;
         if rule == CopyRule::None {
-            statements += &stored::put_table(&link, source, Some(snapshot.position), false);
+            statements += &stored::put_table(&link, &StoredTable::copied(source, snapshot.position, behind));
             continue;
         }
-        statements += &stored::put_table(&link, source, None, rule != CopyRule::Append);
-        to_empty.extend((rule == CopyRule::Replace || stored.tables[&source.id].loading).then_some(target));
-        loads.push(Load { source, size: **size, target });
+        let replaces = rule == CopyRule::Replace || stored.tables[&source.linked_id()].loading;
+        let empties = match source.mode() {
+            Mode::Mirror => replaces,
+            Mode::Merge => replaces && (emptying::can_tell_apart(source) || target.key_for(source).is_none()),
+            Mode::History => false,
+        };
+        // A table that holds other rows cannot be emptied after a kill, and nor can what a routine has added be taken back.
+        let is_edited = source.mapped.as_ref().is_some_and(|mapped| mapped.routine.is_some());
+        let whole = rule == CopyRule::Append || source.mode() != Mode::Mirror || feeders[&source.name] > 1 || is_edited;
+        statements += &stored::put_table(&link, &StoredTable::pending(source, empties || !whole));
+        to_empty.extend((empties && !filled.contains(&source.name)).then_some((*source, target)));
+        loads.push(Load { source, size: **size, target, whole });
     }
     let analyses: Vec<_> =
         loads.iter().filter(|load| load.size.blocks > 0).map(|load| steps::analyze(&load.source.name)).collect();
     let analyses: Vec<_> =
         analyses.into_iter().filter(|step| !stored.steps.values().any(|known| known == step)).collect();
-    let record =
-        format!("UPDATE syncline.target_links SET position = '{position}' WHERE link = {};", quote::literal(&link));
+    let record = format!(
+        "UPDATE syncline.target_links SET position = '{position}' WHERE link = {} AND position IS NULL;",
+        quote::literal(&link)
+    );
     client.value(sequences::SET, &[&sequences::argument(&snapshot.sequences)]).await?;
     client.run(&format!("{DURABLY} {record} {statements} {}", create::store(&link, &analyses))).await?;
-    import::establish(shared, position).await?;
+    if !behind {
+        import::establish(shared, position).await?;
+    }
 
-    for targets in to_empty.chunks(TABLES_AT_ONCE) {
-        client.run(&format!("SET LOCAL session_replication_role = replica; {}", emptying(targets).join(";"))).await?;
+    for tables in to_empty.chunks(TABLES_AT_ONCE) {
+        client
+            .run(&format!(
+                "SET LOCAL session_replication_role = replica; {}",
+                emptying::own_rows(&link, tables).join(";")
+            ))
+            .await?;
     }
     let (tables, bytes) = (loads.len() as u64, loads.iter().map(|load| load.size.bytes).sum());
     advance(shared, |copy| *copy = CopyProgress { tables, bytes, ..CopyProgress::default() });
     begin_step(shared, "copying rows");
-    load::run(shared, &snapshot, &loads, streams(), rule == CopyRule::Append).await
+    load::run(shared, &snapshot, &loads, streams(), behind).await
 }

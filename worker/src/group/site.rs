@@ -4,6 +4,7 @@
 //! Whatever ends the conversation ends the session. A transaction that is not prepared then rolls back, and one that is
 //! waits for the next conversation, which starts by giving it the outcome that Raft holds.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,7 +26,7 @@ use super::survey::Survey;
 use super::{member, prepared};
 use crate::apply::grouping::Share;
 use crate::apply::{Applier, Bounds, Connection, Policy};
-use crate::import::{IDLE_PROGRESS_BYTES, groups};
+use crate::import::{IDLE_PROGRESS_BYTES, behind, groups};
 use crate::target::stored::Stored;
 use crate::{Shared, copy};
 
@@ -155,8 +156,14 @@ impl Drop for Busy<'_> {
 impl<'a> Track<'a> {
     async fn new(shared: &'a Shared, mut stored: Stored, connection: &mut Connection) -> Result<Self> {
         let (link, position) = (shared.context.assignment(), stored.position.unwrap_or_default());
+        let held = behind::needed(&stored);
+        shared.progress.send_modify(|progress| progress.held = held);
         let queue = shared.queue.get().expect("a member that is ready has its queue");
-        let _ = queue.watch().wait_for(|extent| extent.covers(position)).await;
+        let _ = queue.watch().wait_for(|extent| extent.covers(held.unwrap_or(position))).await;
+        // It may have been copying a table when it joined the group.
+        let policy = Policy::new(&link.definition.import, &[]);
+        behind::catch_up(shared, connection, queue, &mut stored, Bounds { policy, ..Bounds::default() }).await?;
+        shared.progress.send_modify(|progress| progress.held = None);
         let copied = !stored.steps.is_empty()
             || stored.sync_point.is_none()
             || stored.tables.values().any(|table| table.snapshot > Some(position));
@@ -192,39 +199,47 @@ impl<'a> Track<'a> {
         by_member.get(&self.link.name).ok_or(OUT_OF_TURN)
     }
 
-    /// Imports what `cut` covers into the open transaction. No cap applies, and no event has any effect.
-    async fn apply(&mut self, connection: &mut Connection, cut: &Cut) -> Result<Pending> {
-        if cut.position < self.cut.position {
-            return Err(Fault::Rewound { read: self.cut.position });
-        }
+    fn has_reached(&self, cut: &Cut) -> bool {
+        self.applier.position() >= cut.reach()
+    }
+
+    /// Imports one batch of what the round covers. No cap applies, and no event has any effect.
+    /// If it is `strict`, no conflict is settled, and a merge table has them as any other does.
+    async fn batch(&mut self, connection: &mut Connection, pending: &mut Pending, strict: bool) -> Result<()> {
         let (link, _busy) = (self.shared.context.assignment(), Busy(self.shared));
         self.shared.progress.send_modify(|progress| progress.busy = [(None, Instant::now())].into());
         let settled = |(_, order): &(u64, Order)| {
             if let Order::Resolve(change, keep) = order { Some((*change, *keep)) } else { None }
         };
-        let policy =
-            Policy::new(&link.definition.import, &link.orders.iter().rev().filter_map(settled).collect::<Vec<_>>());
-        let (imported, within) = (self.cut.early.clone(), Some(cut.clone()));
-        let bounds = Bounds { until: Some(cut.reach()), policy, imported, within, ..Bounds::default() };
-        let mut pending = Pending { cut: cut.clone(), ..Pending::default() };
-        while self.applier.position() < cut.reach() {
-            self.applier.ready().await?;
-            let done = self.applier.batch(connection, &bounds, |_, _| String::new()).await?;
-            pending.counts += done.counts;
-            pending.replays += u64::from(done.replayed);
-            pending.needs_copy |= done.needs_copy;
+        let settlements: Vec<_> = link.orders.iter().rev().filter_map(settled).collect();
+        let policy = if strict { Policy::default() } else { Policy::new(&link.definition.import, &settlements) };
+        let (until, imported, within) = (Some(pending.cut.reach()), self.cut.early.clone(), Some(pending.cut.clone()));
+        let bounds = Bounds { until, policy, imported, within, strict, ..Bounds::default() };
+        self.applier.ready().await?;
+        let done = self.applier.batch(connection, &bounds, |_, _| String::new()).await?;
+        pending.counts += done.counts;
+        pending.replays += u64::from(done.replayed);
+        pending.needs_copy |= done.needs_copy;
+        Ok(())
+    }
+
+    fn blame(&self, fault: Fault) -> Fault {
+        if !fault.passes() {
+            self.shared.progress.send_modify(|progress| progress.failures = vec![fault.clone()]);
         }
-        Ok(pending)
+        fault.without_rows().in_link(&self.link.name)
     }
 
     /// Statements that store a sync point. The batches have taken the position past the early branches.
-    fn storing(&self, group: &Membership, round: u64, cut: &Cut) -> String {
+    fn storing(&self, group: &Membership, round: u64, Pending { cut, needs_copy, .. }: &Pending) -> String {
+        // A table that is yet to be copied may lack part of a global transaction, so readers are shown no sync point.
+        let round = if *needs_copy { "NULL".into() } else { round.to_string() };
         let (link, group, early) =
             (quote::literal(&self.link.id), quote::literal(&group.group), quote::join(&cut.early, ","));
         let dissolve = if self.has_import_groups { groups::dissolve(&self.link.id) } else { String::new() };
         format!(
-            "{dissolve} UPDATE syncline.target_links SET (position, early, sync_group, sync_point, synced_at) =
-                ('{}', '{{{early}}}', {group}, {round}, clock_timestamp()) WHERE link = {link};",
+            "{dissolve} UPDATE syncline.target_links SET (position, early, control, sync_group, sync_point, synced_at) =
+                ('{}', '{{{early}}}', NULL, {group}, {round}, clock_timestamp()) WHERE link = {link};",
             cut.position
         )
     }
@@ -234,7 +249,8 @@ impl<'a> Track<'a> {
         (self.cut, self.has_import_groups) = (pending.cut, false);
         self.shared.progress.send_modify(|progress| {
             progress.committed(pending.counts);
-            (progress.sync_point, progress.replays) = (Some(round), progress.replays + pending.replays);
+            (progress.sync_point, progress.replays) =
+                ((!pending.needs_copy).then_some(round), progress.replays + pending.replays);
         });
         if std::mem::take(&mut self.copied) {
             copy::finish(self.shared).await?;
@@ -334,19 +350,40 @@ impl Site<'_> {
         Ok(try_join_all(self.tracks.iter().map(one)).await?.into_iter().collect())
     }
 
+    /// A row that moves between members which feed one table must leave before it arrives. So where a member meets a
+    /// conflict there, the others go first, and it is settled or reported only once none can go on.
     async fn apply(&mut self, round: u64, cuts: &ByMember<Cut>) -> Result<Vec<Pending>> {
-        let (mut all, mut statements) = (Vec::new(), String::new());
-        self.connection.begin().await?;
-        for track in &mut self.tracks {
-            let cut = track.own(cuts)?;
-            statements += &track.storing(&self.group, round, cut);
-            all.push(track.apply(&mut self.connection, cut).await.map_err(|fault| {
-                if !fault.passes() {
-                    track.shared.progress.send_modify(|progress| progress.failures = vec![fault.clone()]);
-                }
-                fault.without_rows().in_link(&track.link.name)
-            })?);
+        let (mut all, mut fed) = (Vec::new(), BTreeMap::new());
+        for (number, track) in self.tracks.iter().enumerate() {
+            let cut = track.own(cuts)?.clone();
+            if cut.position < track.cut.position {
+                return Err(track.blame(Fault::Rewound { read: track.cut.position }));
+            }
+            all.push(Pending { cut, ..Pending::default() });
+            for table in track.applier.stored_tables().values() {
+                fed.entry(table.target)
+                    .and_modify(|only: &mut Option<usize>| *only = only.filter(|only| *only == number))
+                    .or_insert(Some(number));
+            }
         }
+        let (shares_tables, mut stalled) = (fed.values().any(Option::is_none), false);
+        self.connection.begin().await?;
+        while self.tracks.iter().zip(&all).any(|(track, pending)| !track.has_reached(&pending.cut)) {
+            let mut moved = false;
+            for (track, pending) in self.tracks.iter_mut().zip(&mut all) {
+                while !track.has_reached(&pending.cut) {
+                    let strict = shares_tables && !std::mem::take(&mut stalled);
+                    match track.batch(&mut self.connection, pending, strict).await {
+                        Err(Fault::Conflict(_)) if strict => break,
+                        outcome => outcome.map_err(|fault| track.blame(fault))?,
+                    }
+                    moved = true;
+                }
+            }
+            stalled = !moved;
+        }
+        let statements: String =
+            self.tracks.iter().zip(&all).map(|(track, pending)| track.storing(&self.group, round, pending)).collect();
         self.connection.run(&statements).await.map(|()| all)
     }
 }

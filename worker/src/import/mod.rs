@@ -1,6 +1,7 @@
 //! Import: sessions on the target, and the rests between them while it is stopped, has failed or is idle.
 //! Reception goes on through all of this, except a stop.
 
+pub mod behind;
 pub mod control;
 pub mod groups;
 pub mod locks;

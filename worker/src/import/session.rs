@@ -4,19 +4,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use syncline_common::control::{Assignment, ToCoordinator};
-use syncline_common::definition::import::{Import, Method};
+use syncline_common::definition::import::{Action, Import, Method};
 use syncline_common::pg::{Sql, quote, to_json};
+use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
 use syncline_common::report::{Counts, LinkState};
 use syncline_common::{Fault, Position, Result, Side, lock, unix_seconds};
 use tokio_util::sync::CancellationToken;
 
 use super::Rest;
+use super::behind;
 use super::control::{Control, Mode, Now};
 use super::groups::{self, Crew, Formed};
 use super::lookahead::{self, Restart};
 use crate::apply::grouping::{Grouping, Share};
 use crate::apply::{Applier, Bounds, Connection, Policy};
+use crate::routines::Routines;
 use crate::target::stored::Stored;
 use crate::{Shared, copy};
 
@@ -50,6 +53,9 @@ fn obey(shared: &Shared, control: &mut Control, position: Position) {
         control.obey(number, order, import, Now { unix_seconds: unix_seconds(), received: received.max(position) });
     }
     control.review(position, import, unix_seconds());
+    if !assignment.definition.routines().is_empty() {
+        control.method = Method::Table;
+    }
 }
 
 pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
@@ -72,10 +78,16 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         control.resume(method);
     }
     obey(&shared, &mut control, stored.position.unwrap_or_default());
-    if stored.needs_copy() && !control.stopped() {
+    // After the first copy, import goes on beside any other.
+    let copies = stored.needs_copy() && !control.stopped() && control.copied;
+    if copies {
+        stored = shared.with_agent(copy::prepare(&shared, stored)).await?;
+    } else if stored.needs_copy() && !control.stopped() {
         shared.with_agent(copy::run(&shared, stored)).await?;
         stored = Stored::load(&mut wire, &lease).await?;
     }
+    let held = behind::needed(&stored);
+    shared.progress.send_modify(|progress| progress.held = held);
     let Some(position) = stored.position else {
         shared.progress.send_modify(|progress| progress.obeyed = control.obeyed);
         return Ok(Rest::Stopped);
@@ -93,16 +105,31 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
     shared
         .progress
         .send_if_modified(|progress| (progress.state == LinkState::Stopped).then(|| progress.retry()).is_some());
-    let _ = queue.watch().wait_for(|extent| extent.covers(position)).await;
-    let connection = Connection::new(wire).await?;
+    let _ = queue.watch().wait_for(|extent| extent.covers(held.unwrap_or(position))).await;
+    let (mut connection, routines) = (Connection::new(wire).await?, Routines::new(context, "import"));
+    if !copies {
+        let (policy, routines) =
+            (Policy::new(&assignment.definition.import, &control.settlements), Some(routines.clone()));
+        behind::catch_up(
+            &shared,
+            &mut connection,
+            &queue,
+            &mut stored,
+            Bounds { policy, routines, ..Bounds::default() },
+        )
+        .await?;
+        shared.progress.send_modify(|progress| progress.held = None);
+    }
     let applier = Applier::new(lease, stored.tables.clone(), queue.clone(), position)?;
     let formed = stored
         .grouping
         .take()
         .map(|grouping| Formed { grouping: grouping.into(), positions: stored.group_positions.clone() });
-    let agreed = Some(stored.tables.values().filter_map(|table| table.snapshot).max().unwrap_or_default());
-    let (wanted, crew, serial_until) = Default::default();
-    Session {
+    let snapshots = stored.tables.values().filter_map(|table| table.snapshot);
+    let agreed = Some(if copies { Position(u64::MAX) } else { snapshots.max().unwrap_or_default() });
+    let ((wanted, crew, serial_until, blocked), to_copy) = (Default::default(), stored.clone());
+    let (held, began) = (copies.then(|| held.unwrap_or(position)), Instant::now());
+    let session = Session {
         shared: &shared,
         queue: &queue,
         assignment,
@@ -110,15 +137,20 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         control,
         connection,
         applier,
+        routines,
         agreed,
+        held,
+        blocked,
         formed,
         wanted,
         crew,
         serial_until,
-        began: Instant::now(),
+        began,
+    };
+    tokio::select! {
+        rest = session.run() => rest,
+        copied = shared.with_agent(copy::fill(&shared, &to_copy, true)), if copies => copied.and(Err(Fault::Restart("a copy is done".into()))),
     }
-    .run()
-    .await
 }
 
 struct Session<'a> {
@@ -131,6 +163,11 @@ struct Session<'a> {
     applier: Applier,
     /// Tables that were copied at different snapshots agree only once import has passed this.
     agreed: Option<Position>,
+    /// While tables are being copied: the position that the queue keeps for them, and whether import has met an event
+    /// about a table, which must wait for that copy.
+    held: Option<Position>,
+    blocked: bool,
+    routines: Arc<Routines>,
     formed: Option<Formed>,
     /// The grouping that suits the tables as they are now.
     wanted: Option<Arc<Grouping>>,
@@ -154,6 +191,9 @@ impl Session<'_> {
             }
             let (shared, queue, position) = (self.shared, self.queue, self.applier.position());
             let idle = match self.control.mode {
+                _ if self.held.is_some() && (self.blocked || self.control.limit().is_some()) => {
+                    interruption(shared, self.control.obeyed, self.began, || false).await
+                }
                 Mode::Paused { listens_after } if self.control.copied => tokio::select! {
                     found = lookahead::restart(self.import(), queue, listens_after.max(position), self.control.limit()) => {
                         match found? {
@@ -163,7 +203,7 @@ impl Session<'_> {
                         false
                     }
                     () = super::until_time(self.control.resumes_at) => false,
-                    idle = interruption(shared, self.control.obeyed, self.began, || self.control.limit().is_none()) => idle,
+                    idle = interruption(shared, self.control.obeyed, self.began, || self.control.limit().is_none() && self.held.is_none()) => idle,
                 },
                 _ => match self.runs_groups().await? {
                     true => self.groups().await?,
@@ -190,7 +230,15 @@ impl Session<'_> {
             }
             self.control.copied = true;
         }
-        obey(self.shared, &mut self.control, self.applier.position());
+        // A plain stop takes in the tables that are being copied.
+        obey(self.shared, &mut self.control, self.held.unwrap_or(self.applier.position()));
+        if self.control.mode == Mode::Importing && !self.control.stopped() {
+            for name in self.assignment.definition.routines() {
+                drop(self.routines.get(name).await?);
+            }
+        } else {
+            self.routines.end().await?;
+        }
         if self.stored.control.as_ref() != Some(&self.control) || self.control.stopped() {
             self.write(&storing(&self.assignment.id, &self.control, "")).await?;
             self.stored.control = Some(self.control.clone());
@@ -198,7 +246,7 @@ impl Session<'_> {
         *lock(&self.shared.restart) = None;
         let state = match self.control.mode {
             _ if self.control.stopped() => LinkState::Stopped,
-            Mode::Paused { .. } if self.control.copied => LinkState::Paused,
+            Mode::Paused { .. } if self.control.copied && self.held.is_none() => LinkState::Paused,
             _ if self.agreed.is_some() => LinkState::Copying,
             _ => LinkState::Importing,
         };
@@ -219,9 +267,16 @@ impl Session<'_> {
     /// Commits statements durably, and so all that came before.
     async fn write(&mut self, statements: &str) -> Result<()> {
         let durable = self.applier.write(&mut self.connection, statements).await?;
-        self.queue.release(durable);
+        let durable = self.release(durable);
         self.shared.progress.send_modify(|progress| progress.durable = durable);
         Ok(())
+    }
+
+    /// Lets the queue trim what is durable and no longer needed, and returns how far that is.
+    fn release(&self, durable: Durable) -> Durable {
+        let durable = self.held.map_or(durable, |held| durable.up_to(held));
+        self.queue.release(durable);
+        durable
     }
 
     fn bounds(&self, method: Method) -> Bounds {
@@ -239,7 +294,9 @@ impl Session<'_> {
             delay: import.delay.filter(|_| self.control.copied),
             policy: Policy::new(import, &self.control.settlements),
             imported: self.stored.early.clone(),
-            within: None,
+            keeps_tables: self.held.is_some(),
+            routines: Some(self.routines.clone()),
+            ..Bounds::default()
         }
     }
 
@@ -314,28 +371,32 @@ impl Session<'_> {
         }
         tokio::select! {
             biased;
-            idle = interruption(shared, self.control.obeyed, self.began, || self.queue.extent().through() <= Some(position)) => return Ok(idle),
+            idle = interruption(shared, self.control.obeyed, self.began, || self.queue.extent().through() <= Some(position) && self.held.is_none()) => return Ok(idle),
             ready = self.applier.ready() => ready?,
         }
         let (control, link, import) = (&mut self.control, &self.assignment.id, &self.assignment.definition.import);
-        let (mut met, mut reset) = (false, false);
+        let (mut met, mut reset, mut switched) = (false, false, false);
         // What events do commits with the transaction that raised them.
         let act = |codes: &[_], end: Position| {
             for code in codes {
                 (met, reset) = (true, control.meet(*code, end, import) || reset);
+                switched |= matches!(import.on_event.get(code), Some(Action::SwitchTransaction | Action::SwitchTable));
             }
             if met { storing(link, control, if reset { RESET_COUNTERS } else { "" }) } else { String::new() }
         };
         let done = shared.batch(&mut self.connection, &mut self.applier, &bounds, act).await?;
-        done.durable.into_iter().for_each(|durable| self.queue.release(durable));
+        let durable = done.durable.map(|durable| self.release(durable));
+        self.blocked = done.barrier;
         shared.progress.send_modify(|progress| {
-            (progress.applied, progress.durable) =
-                (Some(self.applier.position()), done.durable.unwrap_or(progress.durable));
+            (progress.applied, progress.durable) = (Some(self.applier.position()), durable.unwrap_or(progress.durable));
             progress.counts = if reset { Counts::default() } else { progress.counts };
             progress.state = if done.needs_copy { LinkState::Copying } else { progress.state };
         });
         if met {
             self.serial_until = None;
+        }
+        if switched {
+            self.routines.end().await?;
         }
         match done.amended {
             true if done.needs_copy || self.wanted.is_some() || self.control.method == Method::Table => {

@@ -2,16 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::path::Path;
+
 use serde::Deserialize;
 use syncline_common::change::Name;
-use syncline_common::definition::CopyRule;
+use syncline_common::definition::rule::Mode;
+use syncline_common::definition::{CopyRule, Place};
 use syncline_common::fault::Unmet;
 use syncline_common::pg::catalog::{self, Facts, Filled, Table};
 use syncline_common::pg::{Client, Sql, quote, to_json};
 use syncline_common::supply::Offer;
 use syncline_common::{Result, Side};
 
-use super::stored::Stored;
+use super::emptying::can_tell_apart;
+use super::rules;
+use super::stored::{Stored, is_loading};
 use super::table::Target;
 
 /// Tables per statement, well within the server's table of locks.
@@ -38,7 +43,13 @@ struct Rights {
 }
 
 /// `link` is the link's id, if it has one yet. With no offer, only the server and the role are checked.
-pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, link: &str) -> Result<Findings> {
+pub async fn check(
+    client: &mut Client,
+    offer: Option<&Offer>,
+    rule: CopyRule,
+    link: &str,
+    routines: Option<&Path>,
+) -> Result<Findings> {
     let facts = catalog::facts(client).await?;
     let mut unmet = facts.unmet(Side::Target);
     if facts.major < syncline_common::pg::OLDEST_MAJOR {
@@ -66,7 +77,7 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
     let wanted: Vec<&Table> = offer
         .tables
         .iter()
-        .filter(|table| stored.tables.get(&table.id).is_none_or(|own| own.snapshot.is_none()))
+        .filter(|table| stored.tables.get(&table.linked_id()).is_none_or(|own| own.snapshot.is_none()))
         .collect();
     let names: Vec<&Name> = wanted.iter().map(|table| &table.name).chain(&offer.sequences).collect();
     let mut rights: Vec<Rights> = client.json(include_str!("rights.sql"), &[&to_json(&names)]).await?;
@@ -81,7 +92,7 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
     }
 
     let targets = Target::load(client, &names[..wanted.len()], Vec::new()).await?;
-    let mut must_be_empty = Vec::new();
+    let (mut must_be_empty, filled) = (Vec::new(), stored.filled(&offer.tables));
     for ((source, target), rights) in wanted.iter().zip(&targets).zip(&rights) {
         let misfits = match target {
             Some(target) => target.misfits(source, |column| offer.major >= 18 && column.filled == Filled::Stored),
@@ -89,24 +100,54 @@ pub async fn check(client: &mut Client, offer: Option<&Offer>, rule: CopyRule, l
         };
         if !misfits.is_empty() {
             let problem = format!("{} does not fit the source's table: {}", source.name, misfits.join("; "));
-            unmet.push(Unmet::with_advice(Side::Target, problem, "Alter it, or drop it to have it created."));
+            unmet.push(Unmet {
+                place: place(source),
+                ..Unmet::with_advice(Side::Target, problem, "Alter it, or drop it to have it created.")
+            });
         }
-        let ours = stored.is_loading(source);
+        let again = is_loading(&stored.tables, source) && target.is_some();
+        let keeps_rows = if source.mode() == Mode::Merge {
+            !can_tell_apart(source) && target.as_ref().is_some_and(|target| target.key_for(source).is_none())
+        } else {
+            rule == CopyRule::Append
+        };
+        if again && keeps_rows && source.mode() != Mode::History {
+            let problem =
+                format!("table {} must be copied again, and its rows cannot be told from other sources'", source.name);
+            unmet.push(Unmet {
+                place: place(source),
+                ..Unmet::with_advice(Side::Target, problem, "Keep its mapping as it was, or map it to another table.")
+            });
+        }
+        let ours = again || source.mode() != Mode::Mirror || filled.contains(&source.name);
         if rule == CopyRule::Empty && !ours && rights.may_write && rights.schema_usable && !rights.filtered {
             must_be_empty.extend(target.as_ref().map(|target| &target.table));
         }
     }
     unmet.extend(holding_rows(client, &must_be_empty).await?);
     if has_state && rule != CopyRule::Append {
-        unmet.extend(claimed(client, link, &wanted).await?);
+        let mirrors: Vec<&Table> = wanted.iter().copied().filter(|table| table.mode() == Mode::Mirror).collect();
+        unmet.extend(claimed(client, link, &mirrors).await?);
     }
+    let mapped: Vec<&Table> = offer.tables.iter().filter(|table| table.mapped.is_some()).collect();
+    let existing =
+        Target::load(client, &mapped.iter().map(|table| &table.name).collect::<Vec<_>>(), Vec::new()).await?;
+    for (source, target) in mapped.into_iter().zip(existing) {
+        unmet.extend(rules::unmet(client, source, &offer.types, target.as_deref(), routines).await?);
+    }
+    unmet.dedup();
     let notes =
         wanted.iter().zip(&targets).filter_map(|(source, target)| retyped(source, &target.as_ref()?.table)).collect();
     Ok(Findings { unmet, notes, missing: rights.iter().any(|rights| rights.kind.is_none()) })
 }
 
+fn place(source: &Table) -> Option<Place> {
+    source.mapped.as_ref().map(|mapped| Place::new(mapped.rule, "to"))
+}
+
 fn retyped(source: &Table, target: &Table) -> Option<String> {
-    let differing = source.columns.iter().filter_map(|column| {
+    let is_constant = |name: &String| source.mapped.as_ref().is_some_and(|mapped| mapped.constants.contains_key(name));
+    let differing = source.columns.iter().filter(|column| !is_constant(&column.name)).filter_map(|column| {
         let own = target.column(&column.name).filter(|own| own.declared != column.declared)?;
         Some(format!("{} from {} to {}", quote::shown(&column.name), column.declared, own.declared))
     });
@@ -166,7 +207,8 @@ async fn claimed(client: &mut Client, link: &str, wanted: &[&Table]) -> Result<V
         wanted.iter().filter_map(|table| Some((claims.get(&table.name)?, &table.name))).collect();
     let unmet = |(other, name): (&String, &Name)| {
         let advice = format!(
-            "Run that link from its own data folder, or drop it there. If that folder is gone, run\n\
+            "If both are to feed it, give it mode = \"merge\" in each.\n\
+             If that link is this one under another data folder, run it from there, or drop it there. If that folder is gone, run\n\
              DELETE FROM syncline.target_links WHERE link = {};\nhere, and drop slot and publication syncline_{other} on its source.",
             quote::literal(other)
         );

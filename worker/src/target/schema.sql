@@ -23,7 +23,7 @@ CREATE TABLE syncline.target_links (
 -- For readers: the sync point that each synchronous group's rows in this database stand at.
 CREATE VIEW syncline.sync_points AS
 SELECT sync_group AS name, min(sync_point) AS sync_point, min(synced_at) AS synced_at
-FROM syncline.target_links WHERE sync_group IS NOT NULL GROUP BY sync_group;
+FROM syncline.target_links WHERE sync_group IS NOT NULL GROUP BY sync_group HAVING count(sync_point) = count(*);
 
 -- Under method table, each import group has a position and counts of its own, beyond the link's.
 CREATE TABLE syncline.target_groups (
@@ -60,11 +60,12 @@ CREATE TABLE syncline.conflicts (
 -- A table skips the changes that its snapshot covers. Until it has one, it is still to be copied.
 CREATE TABLE syncline.target_tables (
   link text REFERENCES syncline.target_links ON DELETE CASCADE,
-  id oid, -- on the source
+  id bigint, -- its object id on the source, under a number for its mapping
   source json NOT NULL,
   target regclass, -- the very table that was copied into, also after a dump and restore
   snapshot pg_lsn,
-  loading bool NOT NULL DEFAULT false, -- its rows are those of an unfinished copy
+  loading bool NOT NULL DEFAULT false, -- its rows are those of an unfinished copy, or of an earlier mapping
+    behind bool NOT NULL DEFAULT false, -- it was copied while import went on, and lacks the changes since
   PRIMARY KEY (link, id)
 );
 

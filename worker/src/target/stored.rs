@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
+use syncline_common::change::Name;
+use syncline_common::mapped::TableId;
 use syncline_common::pg::catalog::{self, Table};
 use syncline_common::pg::lease::Lease;
 use syncline_common::pg::{Sql, quote, to_json};
@@ -25,6 +27,30 @@ pub struct StoredTable {
     pub target: Option<u32>,
     pub snapshot: Option<Position>,
     pub loading: bool,
+    pub behind: bool,
+}
+
+impl StoredTable {
+    pub fn pending(source: &Table, loading: bool) -> Self {
+        Self { source: source.clone(), loading, ..Self::default() }
+    }
+
+    pub fn copied(source: &Table, snapshot: Position, behind: bool) -> Self {
+        Self { source: source.clone(), snapshot: Some(snapshot), behind, ..Self::default() }
+    }
+
+    /// Whether `source` is this same table under another mapping, which has taken this one's place.
+    pub fn gives_way_to(&self, source: &Table) -> bool {
+        (self.source.id, &self.source.name) == (source.id, &source.name)
+            && self.source.linked_id() != source.linked_id()
+    }
+}
+
+/// Whether the rows that the target holds for `source` are the link's own, and to be replaced by its copy.
+pub fn is_loading(tables: &BTreeMap<TableId, StoredTable>, source: &Table) -> bool {
+    let has_rows = |own: &StoredTable| own.loading || own.snapshot.is_some();
+    tables.get(&source.linked_id()).is_some_and(|own| own.loading && own.source.name == source.name)
+        || tables.values().any(|own| own.gives_way_to(source) && has_rows(own))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -39,7 +65,7 @@ pub struct Stored {
     /// The link's and its import groups' together.
     pub counts: Counts,
     /// By their ids on the source.
-    pub tables: BTreeMap<u32, StoredTable>,
+    pub tables: BTreeMap<TableId, StoredTable>,
     pub steps: BTreeMap<i32, Step>,
     /// The objects that could not be created.
     pub notes: Vec<String>,
@@ -59,14 +85,16 @@ impl Stored {
             .zip(found)
             .filter(|(table, found)| found.is_none_or(|(id, _)| Some(id) != table.target))
         {
-            (table.snapshot, table.loading) = (None, false);
+            (table.snapshot, table.loading, table.behind) = (None, false, false);
         }
         Ok(stored)
     }
 
-    /// Whether the rows in the target's table of this name are those of an unfinished copy.
-    pub fn is_loading(&self, source: &Table) -> bool {
-        self.tables.get(&source.id).is_some_and(|own| own.loading && own.source.name == source.name)
+    /// The target tables that hold a finished copy of some table, other than one that a new mapping in `offered` replaces.
+    pub fn filled(&self, offered: &[Table]) -> BTreeSet<&Name> {
+        let offered: BTreeSet<TableId> = offered.iter().map(Table::linked_id).collect();
+        let stays = |(id, own): &(&TableId, &StoredTable)| own.snapshot.is_some() && offered.contains(id);
+        self.tables.iter().filter(stays).map(|(_, own)| &own.source.name).collect()
     }
 
     pub fn needs_copy(&self) -> bool {
@@ -77,17 +105,17 @@ impl Stored {
 }
 
 /// A statement that records a table, with its snapshot if it has been copied.
-pub fn put_table(link: &str, source: &Table, snapshot: Option<Position>, loading: bool) -> String {
+pub fn put_table(link: &str, StoredTable { source, snapshot, loading, behind, .. }: &StoredTable) -> String {
     let target = quote::literal(&source.name.sql());
-    let (link, id, source) = (quote::literal(link), source.id, quote::literal(&to_json(source)));
+    let (link, id, source) = (quote::literal(link), source.linked_id(), quote::literal(&to_json(source)));
     let snapshot = snapshot.map_or("NULL".into(), |position| format!("'{position}'"));
     format!(
-        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, to_regclass({target}), {snapshot}, {loading})
-         ON CONFLICT (link, id) DO UPDATE SET (source, target, snapshot, loading) =
-         (excluded.source, excluded.target, excluded.snapshot, excluded.loading);"
+        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, to_regclass({target}), {snapshot}, {loading}, {behind})
+         ON CONFLICT (link, id) DO UPDATE SET (source, target, snapshot, loading, behind) =
+            (excluded.source, excluded.target, excluded.snapshot, excluded.loading, excluded.behind);"
     )
 }
 
-pub fn forget_table(link: &str, id: u32) -> String {
+pub fn forget_table(link: &str, id: TableId) -> String {
     format!("DELETE FROM syncline.target_tables WHERE link = {} AND id = {id};", quote::literal(link))
 }

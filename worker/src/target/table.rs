@@ -1,6 +1,6 @@
 //! A table on the target, with all that import must know of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -62,6 +62,27 @@ impl Target {
         Ok(tables.into_iter().map(|table| table.and_then(target)).collect())
     }
 
+    /// The columns of each of its unique keys.
+    pub fn keys(&self) -> impl Iterator<Item = Vec<&String>> {
+        let name = |part: &KeyColumn| {
+            self.table.columns.iter().find(|column| column.number == part.number).map(|column| &column.name)
+        };
+        self.traits.keys.iter().filter_map(move |key| key.iter().map(name).collect())
+    }
+
+    /// The unique key by which rows of `source` are found here, if it has one.
+    pub fn key_for(&self, source: &Table) -> Option<Vec<&String>> {
+        let key = &source.mapped.as_ref()?.key;
+        let usable = |name: &&String| {
+            if key.is_empty() {
+                self.table.column(name).zip(source.column(name)).is_some_and(|(own, _)| own.not_null)
+            } else {
+                key.contains(name)
+            }
+        };
+        self.keys().find(|columns| columns.iter().all(usable))
+    }
+
     /// Why the rows of `source` cannot go into this table. `sent` tells which generated columns come with values.
     pub fn misfits(&self, source: &Table, sent: impl Fn(&Column) -> bool) -> Vec<String> {
         let mut misfits = Vec::new();
@@ -84,19 +105,5 @@ impl Target {
             misfits.push(format!("its own column {} is NOT NULL with no default", quote::shown(&own.name)));
         }
         misfits
-    }
-}
-
-/// Statements that empty tables. TRUNCATE refuses a table that a foreign key points at from outside its list, and
-/// CASCADE would empty tables that the source did not; DELETE does neither.
-pub fn emptying(targets: &[&Target]) -> Vec<String> {
-    let listed: BTreeSet<u32> = targets.iter().flat_map(|target| target.traits.family.iter().copied()).collect();
-    let names = quote::join(targets.iter().map(|target| target.table.only()), ", ");
-    if targets.is_empty() {
-        Vec::new()
-    } else if targets.iter().flat_map(|target| &target.traits.referrers).all(|referrer| listed.contains(referrer)) {
-        vec![format!("TRUNCATE {names}")]
-    } else {
-        targets.iter().map(|target| format!("DELETE FROM {}", target.table.only())).collect()
     }
 }

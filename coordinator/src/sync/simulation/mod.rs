@@ -158,7 +158,7 @@ impl World<'_> {
             let source = &mut self.sources.all[self.targets.number(line.peer.member())];
             let answer = match line.asks.front() {
                 _ if line.broken => None,
-                Some(Ask::Open { .. }) => Some(Ok(Answer::Opened(source.end))),
+                Some(Ask::Open { .. }) => Some(Ok(Answer::Opened { position: source.end, looked: true })),
                 Some(Ask::Close) => Some(Ok(Answer::Closed {
                     in_doubt: source.in_doubt.keys().cloned().collect(),
                     position: source.write(),

@@ -1,11 +1,12 @@
-use std::path::Path;
-use std::time::{Duration, UNIX_EPOCH};
+pub mod files;
 
-use syncline_common::Result;
+use std::path::Path;
+
 use syncline_common::control::ToCoordinator;
 use syncline_common::definition::Label;
 use syncline_common::pg::quote::{join, one_line};
 use syncline_common::supply::Waiting;
+use syncline_common::{Result, time_text};
 
 use crate::control::{Control, PATIENCE};
 use crate::print::{self, json};
@@ -23,9 +24,21 @@ pub enum Command {
         #[arg(long, default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=100_000))]
         limit: u32,
     },
+    /// Write the changes since the last export to a queue file, with a copy of each table that has had none
+    Export(files::Export),
+    /// Load queue files, in whatever order they are given
+    Load(files::Load),
 }
 
-pub async fn run(Command::Show { link, json, limit }: Command, folder: &Path) -> Result<()> {
+pub async fn run(command: Command, folder: &Path) -> Result<()> {
+    match command {
+        Command::Show { link, json, limit } => show(link, json, limit, folder).await,
+        Command::Export(options) => files::export(options, folder).await,
+        Command::Load(options) => files::load(options, folder).await,
+    }
+}
+
+async fn show(link: Option<Label>, json: bool, limit: u32, folder: &Path) -> Result<()> {
     let mut control = Control::new(folder);
     let request = ToCoordinator::Waiting { link: control.link(link).await?, limit: limit as usize };
     let waiting: Vec<Waiting> = control.call(PATIENCE, &request).await?;
@@ -36,23 +49,19 @@ pub async fn run(Command::Show { link, json, limit }: Command, folder: &Path) ->
     Ok(())
 }
 
-fn committed(entry: &Waiting) -> String {
-    // The year 9999 is the last that can be printed.
-    let micros = entry.unix_micros.clamp(0, 253_402_300_799_000_000);
-    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(micros as u64)).to_string()
-}
-
 fn line(entry: &Waiting) -> String {
     let rows = join(entry.old.iter().chain(&entry.new), " -> ");
     let subject = entry.table.clone().or(entry.code.map(|code| code.to_string())).unwrap_or_default();
-    one_line(format!("{} {} {} {subject} {rows}", entry.position, committed(entry), entry.operation).trim_end())
+    one_line(
+        format!("{} {} {} {subject} {rows}", entry.position, time_text(entry.unix_micros), entry.operation).trim_end(),
+    )
 }
 
 /// The rows are JSON already, and are not parsed again, which would round long numbers.
 fn object(entry: &Waiting) -> String {
     let members = [
         ("position", Some(json(&entry.position))),
-        ("committed", Some(json(&committed(entry)))),
+        ("committed", Some(json(&time_text(entry.unix_micros)))),
         ("operation", Some(json(&entry.operation))),
         ("table", entry.table.as_ref().map(json)),
         ("code", entry.code.as_ref().map(json)),
