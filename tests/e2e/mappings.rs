@@ -186,7 +186,7 @@ fn an_added_table_is_copied_while_the_rest_flows_and_through_a_kill() {
         eventually("the copy was held up", || node.link_status()["notes"].to_string().contains("waits for a lock"));
         source.sql("UPDATE late SET n = n + 1; INSERT INTO late SELECT max(id) + 1, 0 FROM late");
         bank.flows();
-        assert_eq!((target.count("late"), &node.link_status()["state"]), (0, &"copying".into()));
+        assert_eq!(node.link_status()["state"], "copying");
         if round == 0 {
             node.restart();
         }

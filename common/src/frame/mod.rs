@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::builder::Builder;
 pub use self::parked::Parked;
-use crate::change::{Begin, Change, Record, Row};
+use crate::change::{Begin, Change, Event, Record, Row};
 use crate::codec::{self, Fields, Malformed};
 use crate::{Position, Result};
 
@@ -132,6 +132,9 @@ impl<'a> Records<'a> {
                 Record::Change { shape, change }
             }
             b'T' => Record::Truncate { shapes: (0..fields.u32()?).map(|_| fields.u32()).collect::<Result<_, _>>()? },
+            b'P' => {
+                Record::Event(Box::new(Event::Branch { prepared: Position(fields.u64()?), id: fields.text()?.into() }))
+            }
             b'E' => Record::Event(codec::decode(fields.counted()?).map_err(|_| Malformed("an event is unreadable"))?),
             _ => return Err(Malformed("a record is of no known kind")),
         }))
@@ -175,9 +178,15 @@ fn put_record(out: &mut Vec<u8>, record: &Record<'_>) {
             out.extend_from_slice(&(shapes.len() as u32).to_be_bytes());
             out.extend(shapes.iter().flat_map(|shape| shape.to_be_bytes()));
         }
-        Record::Event(event) => {
-            out.push(b'E');
-            put_counted(out, &codec::encode(event));
-        }
+        Record::Event(event) => match &**event {
+            // There may be one in every transaction.
+            Event::Branch { id, prepared } => {
+                out.extend([b"P", &prepared.0.to_be_bytes()[..], id.as_bytes(), b"\0"].into_iter().flatten())
+            }
+            event => {
+                out.push(b'E');
+                put_counted(out, &codec::encode(event));
+            }
+        },
     }
 }

@@ -1,10 +1,12 @@
 //! One connection to the target: take the lease, obey the orders, copy what is missing, then import.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use syncline_common::control::{Assignment, ToCoordinator};
 use syncline_common::definition::import::{Action, Import, Method};
+use syncline_common::mapped::TableId;
 use syncline_common::pg::{Sql, quote, to_json};
 use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
@@ -20,7 +22,7 @@ use super::lookahead::{self, Restart};
 use crate::apply::grouping::{Grouping, Share};
 use crate::apply::{Applier, Bounds, Connection, Policy};
 use crate::routines::Routines;
-use crate::target::stored::Stored;
+use crate::target::stored::{Stored, StoredTable};
 use crate::{Shared, copy};
 
 /// Barriers tend to come in crowds, so after one that is no event, import stays in one session for this long.
@@ -398,16 +400,18 @@ impl Session<'_> {
         if switched {
             self.routines.end().await?;
         }
-        match done.amended {
-            true if done.needs_copy || self.wanted.is_some() || self.control.method == Method::Table => {
-                Err(Fault::Restart("the tables have changed".into()))
+        if done.amended {
+            // A table that has only been emptied or rewritten concerns no import group, and no routine.
+            let columns = |tables: &BTreeMap<TableId, StoredTable>| {
+                tables.iter().map(|(id, table)| (*id, table.source.columns.clone())).collect::<Vec<_>>()
+            };
+            let by_table = self.wanted.is_some() || self.control.method == Method::Table;
+            if done.needs_copy || (by_table && columns(&self.stored.tables) != columns(self.applier.stored_tables())) {
+                return Err(Fault::Restart("the tables have changed".into()));
             }
-            true => {
-                self.stored.tables = self.applier.stored_tables().clone();
-                Ok(false)
-            }
-            false => Ok(false),
+            self.stored.tables = self.applier.stored_tables().clone();
         }
+        Ok(false)
     }
 }
 
