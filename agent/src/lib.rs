@@ -27,6 +27,7 @@ use tokio::sync::{Notify, watch};
 use self::files::{export, load};
 pub use self::source::check::{Findings, check};
 pub use self::source::dump::programs_for;
+use self::source::fork::{self, Fork};
 use self::source::slot::{self, Reading};
 use self::source::watcher::Watcher;
 use self::source::{dump, setup, snapshot};
@@ -48,6 +49,8 @@ struct Shared {
     /// Held while a queue file is exported or loaded.
     carrying: tokio::sync::Mutex<()>,
     reading: Mutex<Option<Reading>>,
+    /// Set while the source is on a timeline that no worker has been taken over to.
+    fork: Mutex<Option<Fork>>,
     /// The worker's last word, and whether its queue is on another disk.
     ack: watch::Sender<(Ack, bool)>,
     /// The furthest position that somebody waits for.
@@ -106,6 +109,7 @@ impl Shared {
                 }
                 let _ = tokio::time::timeout(POLL_INTERVAL, self.slot_made.notified()).await;
             }
+            *lock(&self.fork) = fork::find(&mut client, &self.context).await?;
             // A changed definition takes effect from here, before anything more is read.
             watcher.bind(self, &mut client).await?;
             self.extracting.send_replace(true);
@@ -162,6 +166,7 @@ impl Service for Agent {
             slot_made,
             carrying,
             reading,
+            fork: Mutex::default(),
             ack,
             marked,
             gear,

@@ -7,7 +7,7 @@ use syncline_common::frame::Builder;
 use syncline_common::queue::Queue;
 use syncline_common::supply::Ack;
 use syncline_common::transport::Stream;
-use syncline_common::{Fault, Position, Result, folder};
+use syncline_common::{Fault, Position, Result, folder, lock};
 
 use crate::Shared;
 use crate::source::slot::Reading;
@@ -21,6 +21,7 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
             return Err(Fault::Rewound { read: after });
         }
     }
+    cross_fork(shared, after).await?;
     let import = &shared.context.assignment().definition.import;
     let mut skipped = Builder::new(after);
     if let (OnGap::Skip, Some((oldest, _))) = (import.on_gap, queue.extent().span) {
@@ -44,6 +45,7 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
             }
             let gathered = queue.extent().through().unwrap_or_default();
             while let Some(frame) = next {
+                cross_fork(shared, after).await?;
                 outgoing.send_raw(frame.bytes().clone()).await?;
                 next =
                     if frame.header.through < gathered || frame.header.unfinished { reader.try_next()? } else { None };
@@ -63,6 +65,14 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
         outcome = frames => outcome,
         outcome = acks => outcome,
     }
+}
+
+/// `after` is where the worker stood when it asked. What it has been sent since, the witness has found in the source's log.
+async fn cross_fork(shared: &Shared, after: Position) -> Result<()> {
+    let Some(fork) = *lock(&shared.fork) else { return Ok(()) };
+    fork.cross(&mut shared.watcher().await.client(), &shared.context.assignment().id, after).await?;
+    *lock(&shared.fork) = None;
+    Ok(())
 }
 
 /// Waits until the queue holds an event after `position`. May be cancelled.

@@ -9,6 +9,7 @@ use crate::codec::{Fields, Malformed};
 use crate::definition::import::Code;
 use crate::mapped::{Filter, Mapped, TableId};
 use crate::pg::catalog::Table;
+use crate::pg::design::Object;
 use crate::pg::quote;
 
 /// The name of a table or a sequence.
@@ -200,6 +201,35 @@ pub struct SequenceValue {
     pub is_called: bool,
 }
 
+/// How a table came to be described.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Occasion {
+    /// A statement has just made it, and all its rows will be in the log.
+    Created,
+    /// A statement has just changed it, and left its rows as they were.
+    Altered,
+    /// A statement has just changed its rows without logging them.
+    Rewritten,
+    /// The agent came upon it some time after the change.
+    Found,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub table: Table,
+    pub occasion: Occasion,
+    /// Whether the source has the event triggers, which tell of every rewrite that changes values.
+    #[serde(default)]
+    pub watched: bool,
+    /// A partitioned table's last description. Having no rows, it has no record on the target.
+    pub before: Option<Table>,
+    /// What it depends on, in the order in which to make it.
+    pub supports: Vec<Object>,
+    /// How it has changed, if its mapping no longer fits it.
+    pub misfit: Option<String>,
+}
+
 /// A message that travels in order with the rows, through the source's event table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -219,10 +249,18 @@ pub enum Event {
     },
     Sequences(Vec<SequenceValue>),
     /// A table that the link covers has appeared or changed.
-    Defined(Box<Table>),
-    /// A linked table is gone.
+    Defined(Box<Description>),
+    /// Another object has.
+    Object {
+        before: Option<Box<Object>>,
+        now: Box<Object>,
+    },
+    /// Objects are gone.
+    Removed(Vec<Object>),
+    /// A linked table is gone. It is `found` if the agent came upon that later.
     Dropped {
         table: TableId,
+        found: bool,
     },
     /// The link's definition no longer covers a table.
     Unlinked {
@@ -238,11 +276,14 @@ impl Event {
     /// The id of the table that it is about.
     pub fn table(&self) -> Option<TableId> {
         match self {
-            Event::Marker | Event::Code(_) | Event::Sequences(_) | Event::Branch { .. } | Event::RolledBack { .. } => {
-                None
-            }
-            Event::Defined(table) => Some(table.linked_id()),
-            Event::Dropped { table } | Event::Unlinked { table } | Event::Unpublished { table } => Some(*table),
+            Event::Defined(description) => Some(description.table.linked_id()),
+            Event::Dropped { table, .. } | Event::Unlinked { table } | Event::Unpublished { table } => Some(*table),
+            _ => None,
         }
+    }
+
+    /// Whether it is about the schema, so that the changes after it may need another target than those before.
+    pub fn alters(&self) -> bool {
+        self.table().is_some() || matches!(self, Event::Object { .. } | Event::Removed(_))
     }
 }

@@ -111,7 +111,9 @@ pub enum Fault {
     SlotLost { slot: String, cause: String },
     #[error("publication {0} is missing on the source, so changes are not being logged for the link")]
     PublicationLost(String),
-    #[error("the source no longer has the log that the link has read up to {read}: it was restored or replaced")]
+    #[error(
+        "the source no longer has the log that the link has read up to {read}: it was restored or replaced, or has failed over to a standby that was behind"
+    )]
     Rewound { read: Position },
     #[error(
         "changes after {needed} are needed, but the source and the agent only hold those after {oldest} ({SOURCE_INITIALIZED})"
@@ -119,6 +121,10 @@ pub enum Fault {
     Gap { needed: Position, oldest: Position },
     #[error("table {table} {change} on the source, and the link cannot follow that")]
     SchemaChanged { table: String, change: String },
+    #[error("cannot carry a change of {object} to the target: {cause}")]
+    Alteration { object: String, cause: String },
+    #[error("a change to table {table}, in the row {key}, is {size}, and max_change_size is {limit}")]
+    TooLarge { table: String, key: String, size: String, limit: String },
     #[error("cannot import into table {table}: {cause}")]
     Mismatch { table: String, cause: String },
     #[error("cannot create {object} on the target: {cause}")]
@@ -219,7 +225,9 @@ impl Fault {
             Database { code, .. } if sqlstate_passes(code) => Recovery::Retry,
             Database { .. } | SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => Recovery::Stop,
             SchemaChanged { .. } | Mismatch { .. } | Conflict(_) | Grouping { .. } | Malformed(_) => Recovery::Stop,
-            Disagreement(_) | GroupFailed { .. } | Routine { .. } => Recovery::Stop,
+            Disagreement(_) | GroupFailed { .. } | Routine { .. } | Alteration { .. } | TooLarge { .. } => {
+                Recovery::Stop
+            }
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
             QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
@@ -256,6 +264,8 @@ impl Fault {
             NewerSchema { .. } => "run the release of Syncline that wrote it, or a later one".into(),
             SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => afresh,
             SchemaChanged { .. } => format!("drop the table on the target and run {start}, which copies it afresh"),
+            Alteration { .. } => format!("remove the cause, or make the change on the target yourself, then run {start}"),
+            TooLarge { .. } => format!("raise max_change_size in the link's definition, then run {start}"),
             Mismatch { .. } => format!("make the target's table fit the source's, then run {start}"),
             Creation { .. } => format!(
                 "remove the cause, or create the object yourself, then repeat `syncline run`, or in a cluster {start}"

@@ -92,3 +92,8 @@ fn tables() {
 fn sequences() {
     play_kind("seq-");
 }
+
+#[test]
+fn schema_changes() {
+    play_kind("ddl-");
+}

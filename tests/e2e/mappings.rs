@@ -155,7 +155,8 @@ fn a_changed_definition_takes_effect_at_a_mark_behind_the_changes_that_are_queue
     cluster.apply(&define("'a', 'b'", 1, "n < 2"));
     cluster.admin.wait();
     cluster.admin.ok(&["pause", "main"]);
-    [1, 2].map(write);
+    write(1);
+    write(2);
     assert_has(&cluster.apply(&define("'a', 'b', 'c'", 2, "n > 1")), &["+ table = ", "n > 1"]);
     eventually("the agent had made the mark", || source.count("syncline.source_tables") == 3);
     write(3);

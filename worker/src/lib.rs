@@ -8,6 +8,7 @@ mod inspect;
 mod progress;
 mod receive;
 mod routines;
+mod schema;
 mod target;
 
 use std::convert::Infallible;

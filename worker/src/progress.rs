@@ -59,6 +59,13 @@ impl Progress {
         self.applied.map(|applied| self.held.map_or(applied, |held| held.min(applied)))
     }
 
+    pub fn add_notes(&mut self, notes: Vec<String>) {
+        const KEPT: usize = 100;
+        self.notes.retain(|note| !notes.contains(note));
+        self.notes.extend(notes);
+        self.notes.drain(..self.notes.len().saturating_sub(KEPT));
+    }
+
     /// Import is about to be tried again.
     pub fn retry(&mut self) {
         self.state = LinkState::Starting;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytesize::ByteSize;
 use foldhash::HashMap;
 use syncline_common::change::{Begin, Change, Event, Form, Name, Record, Row, SentColumn, Shape, Value};
 use syncline_common::codec::{self, Fields, Malformed};
@@ -16,6 +17,8 @@ use syncline_common::pg::types::Types;
 use syncline_common::pg::{EPOCH_MICROS, Message, quote};
 use syncline_common::{Fault, Position, Side};
 
+use super::oversize;
+use crate::mapping::notice::Notice;
 use crate::mapping::recipe::Shaper;
 use crate::mapping::record::Timeline;
 
@@ -26,6 +29,7 @@ pub struct Dialect {
     pub publication: String,
     pub binary: bool,
     pub types: Types,
+    pub max_change_size: ByteSize,
     /// Asking for this changes a slot for good, so it is asked only of temporary copies. Such a copy sends whatever was
     /// prepared before its start once that is committed, so the link's own slot need not be held back for it.
     pub two_phase: bool,
@@ -77,6 +81,8 @@ pub struct Decoder {
     relations: HashMap<u32, Relation>,
     /// Inside a transaction that the starting position already covers.
     skipping: bool,
+    /// Where the present transaction is committed or prepared.
+    commit: Position,
     /// Prepared transactions by their xids, each with the position of its PREPARE.
     parked: HashMap<u32, (Position, Parked)>,
     /// The one that is being sent.
@@ -89,7 +95,17 @@ impl Decoder {
     pub fn new(dialect: Arc<Dialect>, after: Position) -> Self {
         let (relations, skipping, parked, preparing, committing) = Default::default();
         let shaper = Shaper::new(dialect.timeline.clone(), dialect.binary);
-        Self { builder: Builder::new(after), dialect, shaper, relations, skipping, parked, preparing, committing }
+        Self {
+            builder: Builder::new(after),
+            dialect,
+            shaper,
+            relations,
+            skipping,
+            commit: after,
+            parked,
+            preparing,
+            committing,
+        }
     }
 
     /// Goes on with another stretch of the same slot.
@@ -109,11 +125,12 @@ impl Decoder {
     /// `replay` must come after each message.
     #[inline]
     pub fn feed(&mut self, message: &[u8]) -> Result<(), Stumble> {
-        let mut fields = Fields(message);
+        // A notice about a table gives an event for each of its targets.
+        let (mut fields, mut further) = (Fields(message), Vec::new().into_iter());
         let (shapes, record): (Cow<[Arc<[u8]>]>, _) = match fields.u8()? {
             b'B' => {
                 let commit = Position(fields.u64()?);
-                self.skipping = commit < self.builder.position();
+                (self.skipping, self.commit) = (commit < self.builder.position(), commit);
                 let unix_micros = (fields.u64()? as i64).saturating_add(EPOCH_MICROS);
                 (Cow::default(), Record::Begin(Begin { commit, unix_micros }))
             }
@@ -130,11 +147,15 @@ impl Decoder {
                 let (table, change) = (fields.u32()?, change(tag, &mut fields)?);
                 match (self.relations.get(&table).ok_or(UNDESCRIBED)?, change) {
                     (Relation::Table(shape), change) => {
+                        if message.len() as u64 > self.dialect.max_change_size.0 {
+                            oversize::judge(shape, change, self.dialect.max_change_size)?;
+                        }
                         (std::slice::from_ref(shape).into(), Record::Change { shape: 0, change })
                     }
                     (Relation::Events, Change::Insert { new }) => {
-                        let Some(event) = self.event(new)? else { return Ok(()) };
-                        (Cow::default(), Record::Event(event))
+                        further = self.events(new)?.into_iter();
+                        let Some(event) = further.next() else { return Ok(()) };
+                        (Cow::default(), Record::Event(event.into()))
                     }
                     (Relation::Events, _) => return Ok(()),
                 }
@@ -151,17 +172,19 @@ impl Decoder {
             }
             _ => return Err(Malformed("pgoutput sent a message of no known kind").into()),
         };
-        match &mut self.preparing {
-            Some(parked) => Ok(parked.push(&shapes, record, &self.dialect.folder)?),
+        let mut pass = |record| match &mut self.preparing {
+            Some(parked) => parked.push(&shapes, record, &self.dialect.folder).map_err(Stumble::from),
             None if self.skipping => Ok(()),
             None => Ok(self.shaper.push(&mut self.builder, &shapes, record)?),
-        }
+        };
+        pass(record)?;
+        further.try_for_each(|event| pass(Record::Event(event.into())))
     }
 
     /// A message of two-phase commit. A transaction with no changes may be committed without ever having been sent.
     fn phase(&mut self, tag: u8, mut fields: Fields<'_>) -> Result<(), Stumble> {
         if tag == b'b' {
-            (self.preparing, self.skipping) = (Some(Parked::default()), false);
+            (self.preparing, self.skipping, self.commit) = (Some(Parked::default()), false, Position(fields.u64()?));
             return Ok(());
         }
         let (_flags, start, end) = (fields.u8()?, Position(fields.u64()?), Position(fields.u64()?));
@@ -199,14 +222,18 @@ impl Decoder {
         Ok(self.committing.is_some())
     }
 
-    fn event(&self, row: Row<'_>) -> Result<Option<Box<Event>>, Malformed> {
+    fn events(&self, row: Row<'_>) -> Result<Vec<Event>, Stumble> {
         let mut values = Vec::new();
         row.split(3, &mut values)?;
         if values[1] != Value::Bytes(self.dialect.link.as_bytes()) {
-            return Ok(None);
+            return Ok(Vec::new());
         }
-        serde_json::from_slice(values[2].bytes().unwrap_or_default())
-            .map_err(|_| Malformed("a row in syncline.events is no event"))
+        let notice: Notice = serde_json::from_slice(values[2].bytes().unwrap_or_default())
+            .map_err(|_| Malformed("a row in syncline.events is no event"))?;
+        if !matches!(notice, Notice::Event(_)) {
+            self.dialect.confirm()?;
+        }
+        Ok(notice.events(&self.dialect.timeline, self.commit))
     }
 
     fn relation(&mut self, mut fields: Fields<'_>) -> Result<(), Stumble> {
@@ -293,7 +320,7 @@ mod tests {
             |tag: &[u8], at: u64| [tag, b"\0", &at.to_be_bytes(), &(at + 8).to_be_bytes(), &[0; 12], b"x\0"].concat();
         let (mut decoder, mut frames) = (decoder(false), Vec::new());
         let prepare =
-            [b"b".into(), RELATION.into()].into_iter().chain(vec![MOVE.to_vec(); CHANGES]).chain([phase(b"P", 50)]);
+            [phase(b"b", 50), RELATION.into()].into_iter().chain(vec![MOVE.to_vec(); CHANGES]).chain([phase(b"P", 50)]);
         for message in prepare.chain(transaction(200)).chain([phase(b"K", 300)]) {
             decoder.feed(&message).unwrap();
             while decoder.replay().unwrap() {

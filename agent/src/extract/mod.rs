@@ -2,6 +2,7 @@
 
 mod decode;
 mod gears;
+mod oversize;
 mod ranges;
 mod stream;
 mod witness;
@@ -164,6 +165,7 @@ async fn dialect(shared: &Shared) -> Result<Arc<Dialect>> {
         publication,
         binary,
         types,
+        max_change_size: assignment.definition.max_change_size,
         two_phase,
         folder,
         timeline,

@@ -99,11 +99,15 @@ impl Horizon<'_> {
     /// Moves on to the end of the source's log, unless ranges have reached the horizon and the rest is too little.
     async fn extend(&mut self, position: Position) -> Result<()> {
         let shared = &self.extraction.shared;
-        let flushed = "SELECT to_json(pg_current_wal_flush_lsn())::text";
+        // The server holds a failover slot's stream back for these standbys, but does not do so for its copies.
+        let flushed = "SELECT to_json(least(pg_current_wal_flush_lsn(), (
+            SELECT min(coalesce(restart_lsn, '0/0'))
+            FROM regexp_split_to_table(current_setting('synchronized_standby_slots', true), '[\\s,\"]+') AS listed
+            LEFT JOIN pg_replication_slots ON slot_name = lower(listed) WHERE listed <> '')))::text";
         let flushed: Position = shared.watcher().await.client().json(flushed, &[]).await?;
         let awaited = *shared.marked.borrow() >= position;
         if position < self.flushed || awaited || gears::ranges_pay(flushed.bytes_since(position), 0) {
-            self.flushed = flushed;
+            self.flushed = self.flushed.max(flushed);
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! Writing queue files. A file counts as exported only once it is stored, so an interrupted export is just run again.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use syncline_common::control::ToCoordinator;
 use syncline_common::definition::CopyRule;
 use syncline_common::mapped::TableId;
-use syncline_common::pg::catalog::{Column, Filled, Table};
+use syncline_common::pg::catalog::Table;
 use syncline_common::pg::lease::Lease;
 use syncline_common::pg::{Client, Sql, quote, to_json};
 use syncline_common::position::Durable;
@@ -24,8 +24,8 @@ use crate::source::{check, dump};
 struct Exported {
     number: u64,
     position: Position,
-    /// The tables that some file has held a copy of.
-    tables: BTreeSet<TableId>,
+    /// The tables that some file has held a copy of, each with its edition at the last export.
+    tables: BTreeMap<TableId, u64>,
 }
 
 /// Reads how far the files have come, and lets the slot and the queue move on to there.
@@ -66,14 +66,31 @@ pub async fn run(shared: &Shared, after: Option<Position>, again: bool, stream: 
     let (watcher, queue) = (shared.watcher().await, shared.queue.get().expect("a session needs the queue"));
     let mut client = watcher.client();
     let last = recall(shared, &mut client, queue).await?;
+    if last.is_some() {
+        shared.queue().await;
+        watcher.mark(shared).await?;
+    }
     let offer = check::check(&mut client, &link.definition, &link.id, false).await?.into_offer()?;
     let starts = again || last.is_none();
-    let is_new = |table: &Table| starts || last.as_ref().is_some_and(|last| !last.tables.contains(&table.linked_id()));
+    let is_new = |table: &Table| {
+        starts
+            || last
+                .as_ref()
+                .and_then(|last| last.tables.get(&table.linked_id()))
+                .is_none_or(|edition| table.design.refilled > *edition)
+    };
     let mut copy = None;
     if starts || offer.tables.iter().any(is_new) {
         let objects = dump::schema(&mut client, context).await?;
         let (snapshot, holder) = snapshot::take(shared).await?;
-        if snapshot.offer.tables != offer.tables {
+        let same = |(one, other): (&Table, &Table)| {
+            one.linked_id() == other.linked_id()
+                && one.has_columns_of(other)
+                && one.design.refilled == other.design.refilled
+        };
+        if snapshot.offer.tables.len() != offer.tables.len()
+            || !snapshot.offer.tables.iter().zip(&offer.tables).all(same)
+        {
             return Err(Fault::Restart("the source's tables changed before the snapshot".into()));
         }
         copy = Some((Copy { objects, snapshot }, holder));
@@ -111,11 +128,8 @@ pub async fn run(shared: &Shared, after: Option<Position>, again: bool, stream: 
         let mut copier = Copier::new(context, &copy.snapshot.name, copy.snapshot.position).await?;
         let wants_rows = last.is_some() || link.definition.copy != CopyRule::None;
         for table in offer.tables.iter().filter(|table| is_new(table) && wants_rows) {
-            // A table that is created in a mapped shape has plain columns where the source has generated ones.
-            let is_plain = table.mapped.as_ref().is_some_and(|mapped| mapped.variant != 0) && offer.major >= 18;
-            let is_stored = |column: &&Column| !column.generated() || (is_plain && column.filled == Filled::Stored);
             let columns: Vec<String> =
-                table.columns.iter().filter(is_stored).map(|column| column.name.clone()).collect();
+                table.columns.iter().filter(|column| !column.generated()).map(|column| column.name.clone()).collect();
             file.put(Section::Table(table.linked_id(), columns.clone())).await?;
             copier.start(Part { table: table.linked_id(), columns, binary: false, blocks: None }).await?;
             while let Some(piece) = copier.piece().await? {
@@ -135,8 +149,11 @@ pub async fn run(shared: &Shared, after: Option<Position>, again: bool, stream: 
     if !link.established {
         context.member.leader.call::<()>(&ToCoordinator::Established { link: link.id.clone() }).await?;
     }
-    let exported =
-        to_json(&Exported { number, position: through, tables: offer.tables.iter().map(Table::linked_id).collect() });
+    let exported = to_json(&Exported {
+        number,
+        position: through,
+        tables: offer.tables.iter().map(|table| (table.linked_id(), table.design.edition)).collect(),
+    });
     let record = format!(
         "UPDATE syncline.source_links SET exported = {} WHERE link = {}",
         quote::literal(&exported),

@@ -8,16 +8,20 @@ use syncline_common::change::Name;
 use syncline_common::definition::nearest;
 use syncline_common::definition::rule::{Mode, Rule, unfit_name};
 use syncline_common::fault::Unmet;
-use syncline_common::mapped::{Filter, Mapped};
+use syncline_common::mapped::{Filter, Mapped, TableId};
 use syncline_common::pg::catalog::{Column, Filled, Table};
+use syncline_common::pg::design::{ColumnDesign, Design, Part, PartKind};
 use syncline_common::pg::types::TEXT;
 use syncline_common::pg::{quote, to_json};
 
 /// PostgreSQL's limit.
 const MAX_COLUMNS: usize = 1600;
 
+/// How much of a table's name goes into those of its indexes.
+const STEM_BYTES: usize = 54;
+
 /// An index over plain columns, which covers every row.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Index {
     pub columns: Vec<String>,
     pub method: String,
@@ -61,6 +65,10 @@ pub struct Binding {
     /// Whether the target's table is the source's own, so that `pg_dump` can make it.
     pub keeps_shape: bool,
     pub needs_full: bool,
+    /// Whether the log carries stored generated columns.
+    sends_stored: bool,
+    /// Those that a table of the mapped shape gets, over its own columns.
+    pub indexes: Vec<Index>,
 }
 
 /// A table, and what it takes to bind a rule to it.
@@ -79,9 +87,13 @@ fn keeps_shape(rule: &Rule, matched: &Name) -> bool {
     named && rule.mode == Mode::Mirror && rule.columns.is_none() && rule.rename.is_empty() && rule.constants.is_empty()
 }
 
+fn is_sent(column: &Column, sends_stored: bool) -> bool {
+    !column.generated() || (column.filled == Filled::Stored && sends_stored)
+}
+
 impl Subject<'_> {
     fn is_sent(&self, column: &Column) -> bool {
-        !column.generated() || (column.filled == Filled::Stored && self.major >= 18)
+        is_sent(column, self.major >= 18)
     }
 
     /// Of two rules that lead to one target table, the one with no wildcard wins, or else the later.
@@ -227,7 +239,31 @@ impl Subject<'_> {
             filter,
             routine: rule.routine.clone(),
         };
-        let binding = Binding { rule: rule.clone(), name, mapped, key, keeps_shape, needs_full };
+        let carry = |index: &Index| {
+            let carried = |name: &String| {
+                (chooses(rule, name) && self.column("", name).is_ok()).then(|| renamed(rule, name).clone())
+            };
+            let columns: Vec<String> = index.columns.iter().map(carried).collect::<Option<_>>()?;
+            let unique = index.unique && rule.mode == Mode::Mirror;
+            (!mapped.key.ends_with(&columns)).then(|| Index {
+                columns,
+                unique,
+                identifies: false,
+                method: index.method.clone(),
+            })
+        };
+        let indexes =
+            self.indexes.iter().filter(|_| !keeps_shape && rule.mode != Mode::History).filter_map(carry).collect();
+        let binding = Binding {
+            rule: rule.clone(),
+            name,
+            mapped,
+            key,
+            keeps_shape,
+            needs_full,
+            sends_stored: self.major >= 18,
+            indexes,
+        };
         let (columns, mut seen) = (binding.describe(self.table).columns, BTreeSet::new());
         let place = if rule.constants.is_empty() { "rename" } else { "constants" };
         if let Some(twice) = columns.iter().find(|column| !seen.insert(&column.name)) {
@@ -287,27 +323,91 @@ impl Binding {
 
     /// The table as its worker is told of it.
     pub fn describe(&self, table: &Table) -> Table {
-        let history = self.rule.mode == Mode::History;
-        let column = |(place, (name, slot)): (i16, (String, Slot))| match (&slot, slot.own_type()) {
+        if self.keeps_shape {
+            return Table { mapped: Some(self.mapped.clone()), ..table.clone() };
+        }
+        let (history, mut designs) = (self.rule.mode == Mode::History, Vec::new());
+        let column = |(name, slot): (String, Slot)| match (&slot, slot.own_type()) {
             (Slot::New(at) | Slot::Old(at), _) => {
                 let source = &table.columns[*at];
                 let number =
                     if matches!(slot, Slot::Old(_)) { source.number + MAX_COLUMNS as i16 } else { source.number };
-                Column { name, number, not_null: source.not_null && !history, ..source.clone() }
+                designs.push(ColumnDesign {
+                    number,
+                    backfill: table.design_of(source).backfill.clone().filter(|_| !history),
+                    ..ColumnDesign::default()
+                });
+                Column {
+                    name,
+                    number,
+                    not_null: source.not_null && !history,
+                    filled: Filled::Plainly,
+                    ..source.clone()
+                }
             }
             (_, own) => {
                 let (type_id, declared) = own.unwrap_or_default();
                 let declared = self.rule.constants.get(&name).map_or(declared, |constant| constant.declared()).into();
-                let (filled, not_null, backfilled, version) = (Filled::Plainly, true, false, 0);
-                Column { name, number: -place, type_id, modifier: -1, declared, filled, not_null, backfilled, version }
+                Column {
+                    name,
+                    number: -1,
+                    type_id,
+                    modifier: -1,
+                    declared,
+                    filled: Filled::Plainly,
+                    not_null: true,
+                    version: 0,
+                }
             }
         };
-        let columns = (1..).zip(self.layout(table.columns.iter().map(|column| &column.name))).map(column).collect();
-        Table { name: self.name.clone(), columns, mapped: Some(self.mapped.clone()), ..table.clone() }
+        let arrives = |(_, slot): &(String, Slot)| !matches!(slot, Slot::New(at) | Slot::Old(at) if !is_sent(&table.columns[*at], self.sends_stored));
+        let columns = self
+            .layout(table.columns.iter().map(|column| &column.name))
+            .into_iter()
+            .filter(arrives)
+            .map(column)
+            .collect();
+        let Design { edition, refilled, unlogged, .. } = table.design;
+        let design = Design { edition, refilled, unlogged, columns: designs, parts: self.parts(), ..Design::default() };
+        Table {
+            name: self.name.clone(),
+            ancestry: String::new(),
+            columns,
+            design,
+            mapped: Some(self.mapped.clone()),
+            ..table.clone()
+        }
     }
 
-    /// An index's columns on the target, if it has them all.
-    pub fn carry(&self, index: &Index) -> Option<Vec<String>> {
-        index.columns.iter().map(|name| chooses(&self.rule, name).then(|| renamed(&self.rule, name).clone())).collect()
+    pub fn id_of(&self, table: u32) -> TableId {
+        TableId::from(table) | TableId::from(self.mapped.variant) << 32
+    }
+
+    /// A column that it needs by name, and that the table no longer has.
+    pub fn lost_column(&self, table: &Table) -> Option<&String> {
+        let filtered = self.mapped.filter.iter().flat_map(|filter| &filter.columns).map(|(name, _)| name);
+        let named = self.rule.columns.iter().flatten().chain(self.rule.rename.keys());
+        named.chain(&self.key).chain(filtered).find(|name| table.column(name).is_none())
+    }
+
+    /// The key and the indexes of the mapped shape. Every source of one table gives them the same names.
+    fn parts(&self) -> Vec<Part> {
+        let list = |columns: &[String]| quote::join(columns.iter().map(|name| quote::name(name)), ", ");
+        let part = |kind: PartKind, definition: String| {
+            let (id, table) = (crc32fast::hash(format!("{} {definition}", self.name).as_bytes()), &self.name.name);
+            let name = match kind {
+                PartKind::Constraint if table.len() <= STEM_BYTES => format!("{table}_pkey"),
+                _ => format!("{}_{id:08x}", &table[..table.floor_char_boundary(STEM_BYTES)]),
+            };
+            Part { kind, id, name, definition, inherited: false }
+        };
+        let index = |index: &Index| {
+            let kind = if index.unique { PartKind::UniqueIndex } else { PartKind::Index };
+            part(kind, format!("USING {} ({})", quote::name(&index.method), list(&index.columns)))
+        };
+        let key = (!self.mapped.key.is_empty())
+            .then(|| part(PartKind::Constraint, format!("PRIMARY KEY ({})", list(&self.mapped.key))));
+        let mut seen = BTreeSet::new();
+        key.into_iter().chain(self.indexes.iter().map(index)).filter(|part| seen.insert(part.id)).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 mod binding;
 pub mod create;
+pub mod notice;
 pub mod recipe;
 pub mod record;
 

@@ -8,7 +8,6 @@ use syncline_common::change::{Begin, Change, Form, Record, Row, SentColumn, Shap
 use syncline_common::codec::{self, Malformed};
 use syncline_common::definition::rule::Mode;
 use syncline_common::frame::Builder;
-use syncline_common::mapped::TableId;
 use syncline_common::pg::{EPOCH_MICROS, quote};
 
 use super::record::Timeline;
@@ -69,7 +68,7 @@ impl Recipe {
             ..source.columns[*at].clone()
         });
         let shape = Shape {
-            table: source.table | TableId::from(binding.mapped.variant) << 32,
+            table: binding.id_of(source.table as u32),
             name: binding.name.clone(),
             full_identity: keyless,
             columns: for_filter

@@ -27,10 +27,15 @@ pub struct Bound {
 /// For each table, what holds from each position on, the earliest first.
 pub type Timeline = BTreeMap<u32, Vec<(Position, Bound)>>;
 
-pub async fn timeline(session: &mut impl Sql, link: &str) -> Result<Timeline> {
+/// Whether the source has the links' records, and this role may use them.
+pub async fn is_readable(session: &mut impl Sql) -> Result<bool> {
     let readable = "SELECT c.oid::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
         WHERE (nspname, relname) = ('syncline', 'source_mappings') AND pg_has_role(relowner, 'USAGE')";
-    if session.value(readable, &[]).await?.is_none() {
+    Ok(session.value(readable, &[]).await?.is_some())
+}
+
+pub async fn timeline(session: &mut impl Sql, link: &str) -> Result<Timeline> {
+    if !is_readable(session).await? {
         return Ok(Timeline::new());
     }
     let sql = "SELECT coalesce(json_object_agg(id, periods), '{}')::text FROM (
@@ -39,10 +44,7 @@ pub async fn timeline(session: &mut impl Sql, link: &str) -> Result<Timeline> {
     session.json(sql, &[link]).await
 }
 
-pub async fn indexes(
-    session: &mut impl Sql,
-    tables: impl IntoIterator<Item = u32>,
-) -> Result<BTreeMap<u32, Vec<Index>>> {
+async fn indexes(session: &mut impl Sql, tables: impl IntoIterator<Item = u32>) -> Result<BTreeMap<u32, Vec<Index>>> {
     session.json(include_str!("indexes.sql"), &[&quote::ids(tables)]).await
 }
 
@@ -94,6 +96,18 @@ impl Bindings {
                 }
                 Err(unmet) => drop(found.misfits.insert(table.id, unmet)),
             }
+        }
+        // What is unique in one source table need not be among several.
+        let mut feeders = BTreeMap::<Name, usize>::new();
+        found
+            .now
+            .values()
+            .flat_map(|bound| &bound.bindings)
+            .for_each(|binding| *feeders.entry(binding.name.clone()).or_default() += 1);
+        for binding in
+            found.now.values_mut().flat_map(|bound| &mut bound.bindings).filter(|binding| feeders[&binding.name] > 1)
+        {
+            binding.indexes.iter_mut().for_each(|index| index.unique = false);
         }
         Ok(found)
     }

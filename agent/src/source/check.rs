@@ -42,6 +42,8 @@ struct Settings {
     publishes_all: Option<String>,
     large_objects: bool,
     keeps_any_log: bool,
+    has_trigger: bool,
+    standbys_may_lag: bool,
 }
 
 /// `id` is the link's, if it has one yet.
@@ -76,7 +78,7 @@ pub async fn check(client: &mut Client, link: &Link, id: &str, grouped: bool) ->
     for table in inventory.tables().collect::<Vec<_>>() {
         unmet.extend(inventory.bindings.probe(client, table.id, &table.name).await?);
     }
-    let notes = notes(&settings, &facts, &inventory, link);
+    let notes = notes(&Settings { has_trigger: settings.has_trigger || facts.superuser, ..settings }, &inventory, link);
     Ok(Findings { unmet, notes, offer: inventory.offer(client, facts).await? })
 }
 
@@ -176,7 +178,7 @@ fn relations_unmet(inventory: &Inventory, facts: &Facts) -> Vec<Unmet> {
     unmet
 }
 
-fn notes(settings: &Settings, facts: &Facts, inventory: &Inventory, link: &Link) -> Vec<String> {
+fn notes(settings: &Settings, inventory: &Inventory, link: &Link) -> Vec<String> {
     let mut notes = inventory.left_out();
     let keyless: Vec<_> = inventory.tables().filter(|table| !table.identified).collect();
     if !keyless.is_empty() {
@@ -197,24 +199,38 @@ fn notes(settings: &Settings, facts: &Facts, inventory: &Inventory, link: &Link)
         .iter()
         .filter(|pattern| !inventory.relations.iter().any(|relation| pattern.matches(&relation.name)));
     notes.extend(idle.map(|pattern| format!("nothing matches {pattern} in `exclude`")));
-    if settings.large_objects {
-        notes.push("large objects are not replicated".into());
-    }
     if let Some(publication) = &settings.publishes_all {
         notes.push(format!(
             "publication {} is FOR ALL TABLES, so its subscribers must have the tables of the schema syncline too",
             quote::shown(publication)
         ));
     }
-    if settings.keeps_any_log {
-        notes.push(
-            "max_slot_wal_keep_size is unlimited, so the source keeps its log for as long as the agent is down".into(),
-        );
-    }
-    if !facts.superuser {
-        notes.push(
-            "without a superuser's event trigger, a table that loses its key is mended only at the next poll".into(),
-        );
-    }
+    notes.extend(settings.notes());
     notes
+}
+
+impl Settings {
+    fn notes(&self) -> Vec<String> {
+        let notes = [
+            (self.large_objects, "large objects are not replicated"),
+            (
+                self.keeps_any_log,
+                "max_slot_wal_keep_size is unlimited, so the source keeps its log for as long as the agent is down",
+            ),
+            (
+                !self.has_trigger,
+                "without a superuser's event trigger, most schema changes stop the link, and a table that loses its key is mended only at the next poll",
+            ),
+            (
+                self.standbys_may_lag,
+                "synchronized_standby_slots is empty, so the link can get ahead of a standby, and would stop if that were promoted",
+            ),
+        ];
+        notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note.into()).collect()
+    }
+}
+
+/// What `status` says of the source's server.
+pub async fn standing_notes(client: &mut Client, id: &str) -> Result<Vec<String>> {
+    Ok(client.json::<Settings>(include_str!("settings.sql"), &[&slot_name(id)]).await?.notes())
 }

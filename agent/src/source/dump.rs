@@ -14,8 +14,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::inventory::Inventory;
-use crate::mapping::create::{self, Reshaped};
-use crate::mapping::record;
+use crate::mapping::create;
 
 /// The catalog `pg_class`, as a dump's headings number it.
 const RELATIONS: u32 = 1259;
@@ -64,17 +63,9 @@ pub async fn schema(client: &mut Client, context: &Context) -> Result<Vec<Schema
     let bindings =
         |id: u32| inventory.bindings.of(id).iter().filter(|binding| !binding.keeps_shape).collect::<Vec<_>>();
     let ids: Vec<u32> = inventory.tables().map(|table| table.id).filter(|id| !bindings(*id).is_empty()).collect();
-    let (mut indexes, tables) = (record::indexes(client, ids.clone()).await?, catalog::describe(client, ids).await?);
-    let reshaped = |table: Table| {
-        (
-            table.id,
-            Reshaped { bindings: bindings(table.id), indexes: indexes.remove(&table.id).unwrap_or_default(), table },
-        )
-    };
-    Ok(select(
-        create::reshape(objects, &tables.into_iter().map(reshaped).collect(), &inventory.reshaped(), major),
-        link,
-    ))
+    let shapes = |table: Table| (table.id, bindings(table.id).iter().map(|binding| binding.describe(&table)).collect());
+    let reshaped = catalog::describe(client, ids).await?.into_iter().map(shapes).collect();
+    Ok(select(create::reshape(objects, &reshaped, &inventory.reshaped()), link))
 }
 
 async fn run(program: &str, command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {

@@ -1,37 +1,160 @@
--- Keeps a linked table's updates and deletes working when a statement takes its key away.
-CREATE OR REPLACE FUNCTION syncline.guard() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
+-- The event triggers. They tell each link of a schema change within its transaction, publish new tables, and keep every
+-- published table writable. Whatever goes wrong in here is undone and left to the agent's poll, so the user's statement
+-- never fails. They wait for a lock for less than `deadlock_timeout`.
+
+-- Does for one link all that a statement's change to a table calls for. `made` says that the statement created it.
+CREATE FUNCTION syncline.attend(link_id text, table_id oid, made bool) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-  touched record;
-  publication name;
+    told syncline.source_tables;
+    subject record;
+    publication name := 'syncline_' || link_id;
 BEGIN
-  FOR touched IN
-    SELECT c.oid, {identified} AS identified, c.relreplident = 'f' AS is_full,
-      EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped) AS has_virtual
-    FROM pg_class c
-    WHERE c.oid IN (SELECT id FROM syncline.source_tables)
-      AND c.oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ '^(Access|ShareUpdate)Exclusive')
-  LOOP
-    IF touched.has_virtual AND (touched.is_full OR NOT touched.identified) THEN
-      -- No identity can serve, so the table leaves its links, which stops them.
-      FOR publication IN
-        SELECT pubname FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
-        WHERE prrelid = touched.oid AND pubname IN (SELECT 'syncline_' || link FROM syncline.source_links)
-      LOOP
-        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication, touched.oid::regclass);
-      END LOOP;
-    ELSE
-      PERFORM syncline.mend_identity(touched.oid);
+    SELECT * INTO told FROM syncline.source_tables WHERE (link, id) = (link_id, table_id);
+    IF told.signature = syncline.signature(table_id) AND NOT told.rewritten THEN
+        RETURN;
     END IF;
-  END LOOP;
-EXCEPTION WHEN OTHERS THEN
-  RAISE LOG 'syncline.guard: %', SQLERRM;
+    SELECT relkind = 'r' AND relpersistence = 'p' AS has_log, relkind = 'p' AS partitioned, syncline.is_published(link_id, table_id) AS published,
+           -- No identity can serve such a table.
+           EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped) AND (relreplident = 'f' OR NOT {identified}) AS unfit
+    INTO subject FROM pg_class c WHERE c.oid = table_id;
+    IF told IS NULL THEN
+        -- A table that a rule shapes is left to the agent, which binds it before any of its rows are sent.
+        IF (subject.has_log AND NOT subject.unfit OR subject.partitioned) IS NOT TRUE OR NOT (
+            SELECT bool_or(syncline.matches(scope -> 'tables', schema_name, own_name)) AND NOT bool_or(
+                schema_name ~ '^(pg_.*|information_schema|syncline)$' OR syncline.matches((scope -> 'exclude') || (scope -> 'rules'), schema_name, own_name))
+            FROM syncline.lineage(table_id), syncline.source_links WHERE link = link_id)
+        THEN
+            RETURN;
+        END IF;
+        PERFORM syncline.notice(link_id, above.id, 'altered') FROM syncline.lineage(table_id) AS above
+        WHERE above.id <> table_id AND NOT EXISTS (SELECT FROM syncline.source_tables own WHERE (link, own.id) = (link_id, above.id));
+    END IF;
+    IF subject.has_log AND subject.unfit AND subject.published THEN
+        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication, table_id::regclass);
+    ELSIF subject.has_log AND NOT subject.unfit THEN
+        PERFORM syncline.mend_identity(table_id);
+        IF NOT subject.published AND told.published IS NOT TRUE THEN
+            EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', publication, table_id::regclass);
+        END IF;
+    END IF;
+    PERFORM syncline.notice(link_id, table_id, CASE WHEN made AND pg_relation_size(table_id) = 0 THEN 'created' ELSE 'altered' END);
 END $$;
 
-DO $$ BEGIN
-  CREATE EVENT TRIGGER syncline_guard ON ddl_command_end
-  WHEN TAG IN ('ALTER TABLE', 'DROP INDEX', 'DROP TYPE', 'DROP DOMAIN', 'DROP FUNCTION', 'DROP COLLATION', 'DROP EXTENSION', 'DROP SCHEMA')
-  EXECUTE FUNCTION syncline.guard();
-  ALTER EVENT TRIGGER syncline_guard ENABLE ALWAYS;
-EXCEPTION WHEN duplicate_object THEN NULL;
+CREATE FUNCTION syncline.guard() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER {pinned} SET lock_timeout = '500ms' AS $$
+DECLARE
+    caller text;
+    link_id text;
+    links text[];
+    ids oid[];
+    made oid[];
+    touched oid[];
+    table_id oid;
+    unlogs bool := TG_TAG = 'ALTER TABLE' AND current_query() ~* '\mset\s+unlogged\M';
+BEGIN
+    GET DIAGNOSTICS caller = PG_CONTEXT;
+    IF caller LIKE '%syncline.mend\_identity(%' OR TG_TAG ~ 'PUBLICATION|GRANT|REVOKE|COMMENT|REFRESH' OR TG_EVENT = 'ddl_command_start' AND NOT unlogs THEN
+        RETURN;
+    ELSIF TG_EVENT = 'sql_drop' THEN
+        ids := ARRAY(SELECT objid FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary AND schema_name IS DISTINCT FROM 'syncline');
+    ELSIF TG_EVENT = 'ddl_command_end' THEN
+        SELECT array_agg(objid), array_agg(objid) FILTER (WHERE command_tag IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO')) INTO ids, made
+        FROM pg_event_trigger_ddl_commands() WHERE NOT in_extension AND coalesce(schema_name, '') NOT IN ('pg_temp', 'syncline');
+    END IF;
+    IF TG_EVENT IN ('sql_drop', 'ddl_command_end') AND coalesce(ids, '{}') = '{}' AND NOT unlogs THEN
+        RETURN;
+    END IF;
+
+    -- A restored dump has the links' records and publications, but not their slots. Its tables need only stay writable.
+    links := ARRAY(SELECT link FROM syncline.source_links JOIN pg_replication_slots ON slot_name = ('syncline_' || link)::name
+                   WHERE database = current_database() AND scope IS NOT NULL ORDER BY link);
+
+    IF TG_EVENT = 'table_rewrite' THEN
+        -- A new default or type (2, 4) changes values. A table that is made logged (1) has rows that were never sent.
+        table_id := pg_event_trigger_table_rewrite_oid();
+        UPDATE syncline.source_tables SET rewritten = true
+        WHERE link = ANY (links) AND id = ANY (ARRAY(SELECT id FROM syncline.lineage(table_id)))
+          AND (pg_event_trigger_table_rewrite_reason() & 6 <> 0 OR (SELECT relpersistence FROM pg_class WHERE oid = table_id) = 'u');
+        RETURN;
+    ELSIF TG_EVENT = 'ddl_command_start' THEN
+        -- A published table cannot be made unlogged, and here only the statement's text says which is meant. Those that
+        -- stay logged are published again when it ends, so no other transaction sees them missing.
+        FOR link_id, table_id IN
+            UPDATE syncline.source_tables SET published = false, signature = ''
+            WHERE link = ANY (links) AND published AND strpos(lower(replace(current_query(), '""', '"')), lower(known -> 'name' ->> 'name')) > 0
+              AND (SELECT pg_has_role(session_user, relowner, 'MEMBER') FROM pg_class WHERE oid = id)
+            RETURNING link, id
+        LOOP
+            EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', 'syncline_' || link_id, table_id::regclass);
+        END LOOP;
+        RETURN;
+    END IF;
+
+    -- A statement on one table may change those below it, and a drop names no table at all. Each holds a lock on them.
+    touched := ARRAY(
+        SELECT oid FROM pg_class WHERE oid = ANY (ids) AND relkind IN ('r', 'p')
+        UNION SELECT indrelid FROM pg_index WHERE indexrelid = ANY (ids)
+        UNION SELECT conrelid FROM pg_constraint WHERE oid = ANY (ids) AND conrelid <> 0
+        UNION SELECT tgrelid FROM pg_trigger WHERE oid = ANY (ids)
+        UNION SELECT polrelid FROM pg_policy WHERE oid = ANY (ids)
+        UNION SELECT refobjid FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = ANY (ids) AND refclassid = classid AND refobjsubid > 0
+        UNION SELECT id FROM syncline.source_tables WHERE unlogs AND signature = ''
+        UNION SELECT oid FROM pg_class WHERE TG_TAG = 'ALTER SCHEMA' AND relnamespace = ANY (ids) AND relkind IN ('r', 'p'));
+    IF TG_EVENT = 'sql_drop' OR EXISTS (SELECT FROM pg_class WHERE oid = ANY (touched) AND relhassubclass) THEN
+        touched := touched || ARRAY(
+            WITH RECURSIVE below (id) AS (
+                SELECT unnest(touched)
+                UNION SELECT child FROM below, LATERAL (
+                    SELECT inhrelid FROM pg_inherits WHERE inhparent = below.id
+                    UNION ALL SELECT own.id FROM syncline.source_tables own WHERE parents @> ARRAY[below.id]) AS children (child))
+            SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ '^(Share|Exclusive|AccessExclusive)'
+              AND (TG_EVENT = 'sql_drop' OR relation IN (TABLE below)) AND (SELECT relkind FROM pg_class WHERE oid = relation) IN ('r', 'p'));
+    END IF;
+    touched := ARRAY(
+        WITH RECURSIVE above (id, relation, height) AS (
+            SELECT id, id, 0 FROM unnest(touched) AS id
+            UNION SELECT id, inhparent, height + 1 FROM above JOIN pg_inherits ON inhrelid = relation)
+        SELECT id FROM above WHERE NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = id AND deptype = 'e')
+        GROUP BY id ORDER BY max(height), id);
+    PERFORM syncline.mend_identity(c.oid) FROM pg_class c
+    WHERE c.oid = ANY (touched) AND EXISTS (SELECT FROM syncline.source_links WHERE syncline.is_published(link, c.oid))
+      AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped);
+
+    FOREACH link_id IN ARRAY links LOOP
+        BEGIN
+            IF TG_EVENT = 'sql_drop' THEN
+                PERFORM syncline.forget_objects(link_id, ids, true);
+            ELSE
+                ids := ids || ARRAY(SELECT reltype FROM pg_class WHERE oid = ANY (ids) AND relkind = 'c');
+                IF TG_TAG = 'ALTER SCHEMA' THEN
+                    ids := ids || ARRAY(SELECT id FROM syncline.objects WHERE namespace = ANY (ids) AND id <> ALL (ids));
+                END IF;
+                PERFORM syncline.notice_object(link_id, object, true) FROM unnest(ids) AS given, LATERAL (
+                    SELECT own FROM syncline.objects own WHERE id = given OFFSET 0) AS found (object)
+                WHERE syncline.carries(link_id, object);
+            END IF;
+            FOREACH table_id IN ARRAY touched LOOP
+                PERFORM syncline.attend(link_id, table_id, table_id = ANY (made));
+            END LOOP;
+            IF TG_EVENT = 'sql_drop' THEN
+                PERFORM syncline.forget_tables(link_id, ARRAY(SELECT id FROM unnest(ids) AS id WHERE syncline.signature(id) IS NULL), 'dropped');
+                PERFORM syncline.forget_objects(link_id, ids, false);
+            END IF;
+        EXCEPTION WHEN OTHERS THEN
+            RAISE LOG 'syncline.guard, for link %: %', link_id, SQLERRM;
+            -- The poll must not take a table that was left out above for one whose changes have all been sent.
+            UPDATE syncline.source_tables SET published = true WHERE link = link_id AND unlogs AND signature = '';
+        END;
+    END LOOP;
+EXCEPTION WHEN OTHERS THEN
+    RAISE LOG 'syncline.guard: %', SQLERRM;
 END $$;
+REVOKE ALL ON FUNCTION syncline.attend FROM PUBLIC;
+
+CREATE EVENT TRIGGER syncline_start ON ddl_command_start WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION syncline.guard();
+CREATE EVENT TRIGGER syncline_rewrite ON table_rewrite EXECUTE FUNCTION syncline.guard();
+CREATE EVENT TRIGGER syncline_drop ON sql_drop EXECUTE FUNCTION syncline.guard();
+CREATE EVENT TRIGGER syncline_end ON ddl_command_end EXECUTE FUNCTION syncline.guard();
+ALTER EVENT TRIGGER syncline_start ENABLE ALWAYS;
+ALTER EVENT TRIGGER syncline_rewrite ENABLE ALWAYS;
+ALTER EVENT TRIGGER syncline_drop ENABLE ALWAYS;
+ALTER EVENT TRIGGER syncline_end ENABLE ALWAYS;

@@ -1,6 +1,6 @@
 //! The source's relations, and which of them a link covers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use syncline_common::Result;
@@ -8,11 +8,12 @@ use syncline_common::change::Name;
 use syncline_common::control::slot_name;
 use syncline_common::definition::Link;
 use syncline_common::pg::catalog::{Facts, Table};
+use syncline_common::pg::design::Design;
 use syncline_common::pg::types::Types;
 use syncline_common::pg::{Sql, catalog, quote};
 use syncline_common::supply::Offer;
 
-use crate::mapping::record::Bindings;
+use crate::mapping::record::{self, Bindings};
 
 /// Fills in two conditions on table `c`. `{identified}`: it can be published as it is, without its updates and deletes
 /// failing. `{has_primary_key}`: that would hold under the default identity.
@@ -60,6 +61,7 @@ impl Relation {
 }
 
 pub struct Inventory {
+    link: String,
     /// Ordered by id.
     pub relations: Vec<Relation>,
     pub bindings: Bindings,
@@ -68,8 +70,11 @@ pub struct Inventory {
 impl Inventory {
     pub async fn take(session: &mut impl Sql, link: &Link, id: &str) -> Result<Self> {
         let sql = with_identity_tests(include_str!("inventory.sql"));
-        let mut inventory =
-            Self { relations: session.json(&sql, &[&slot_name(id)]).await?, bindings: Bindings::default() };
+        let mut inventory = Self {
+            link: id.into(),
+            relations: session.json(&sql, &[&slot_name(id)]).await?,
+            bindings: Bindings::default(),
+        };
         let mut covered = Vec::new();
         for relation in &inventory.relations {
             let lineage: Vec<&Relation> = inventory.lineage(relation).collect();
@@ -90,10 +95,33 @@ impl Inventory {
         Ok(inventory)
     }
 
-    /// Each linked table as its worker is told of it, once for each target table.
-    pub async fn describe(&self, session: &mut impl Sql) -> Result<Vec<Table>> {
-        let tables = catalog::describe(session, self.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
+    /// Each linked table as its worker is told of it, once for each target table. Designs are those that the stream has carried.
+    async fn describe(&self, session: &mut impl Sql) -> Result<Vec<Table>> {
+        let mut tables = catalog::describe(session, self.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
+        if record::is_readable(session).await? {
+            let sql = "SELECT coalesce(json_object_agg(id, known -> 'design' || jsonb_build_object('edition', edition, 'refilled', refilled)), '{}')::text
+                FROM syncline.source_tables WHERE link = $1";
+            let mut designs: BTreeMap<u32, Design> = session.json(sql, &[&self.link]).await?;
+            tables.iter_mut().for_each(|table| table.design = designs.remove(&table.id).unwrap_or_default());
+        }
         Ok(tables.into_iter().flat_map(|table| self.bindings.describe(table)).collect())
+    }
+
+    /// The tables that the stream describes, those above first. One that is on record stays so while it is unlogged.
+    pub fn described(&self, link: &Link, is_known: impl Fn(u32) -> bool) -> Vec<&Relation> {
+        let kept = self.tables().filter(|table| self.bindings.keeps_shape(table.id));
+        let above_kept: BTreeSet<u32> = kept.flat_map(|table| self.lineage(table)).map(|table| table.id).collect();
+        let has_rule =
+            |table| self.lineage(table).any(|one| link.rules.iter().any(|rule| rule.from.matches(&one.name)));
+        let mut tables: Vec<&Relation> =
+            self.relations.iter().filter(|table| table.covered && !table.of_extension).collect();
+        tables.retain(|table| match table.kind {
+            'r' => table.logged || is_known(table.id),
+            'p' => above_kept.contains(&table.id) || !has_rule(table),
+            _ => false,
+        });
+        tables.sort_by_cached_key(|table| self.lineage(table).count());
+        tables
     }
 
     /// The tables, and the partitioned tables above them, that the target has only in another shape.

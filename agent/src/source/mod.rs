@@ -2,7 +2,10 @@
 
 pub mod check;
 pub mod dump;
+pub mod fork;
 mod inventory;
+mod notices;
+mod sequences;
 pub mod setup;
 pub mod slot;
 pub mod snapshot;

@@ -2,17 +2,38 @@ CREATE TABLE syncline.source_links (
   link text PRIMARY KEY,
   format int NOT NULL,
   epoch bigint NOT NULL,
-  name text,
+      name text,
+    scope jsonb, -- its definition's patterns, for the event trigger
+    timeline bigint, -- the one that its worker is known to be on
+
     exported json, -- how far its queue files have come
   commands text[] NOT NULL DEFAULT '{}' -- the latest that raised an event
 );
 
--- Each linked table as the agent last described it to the worker.
+-- Each linked table, and each partitioned table above one, as the stream last described it.
 CREATE TABLE syncline.source_tables (
-  link text REFERENCES syncline.source_links ON DELETE CASCADE,
-  id oid,
-  known json NOT NULL,
-  PRIMARY KEY (link, id)
+    link text REFERENCES syncline.source_links ON DELETE CASCADE,
+    id oid,
+    signature text,
+    known jsonb,
+    edition bigint NOT NULL DEFAULT 0,
+    refilled bigint NOT NULL DEFAULT 0,
+    published bool NOT NULL DEFAULT false,
+    rewritten bool NOT NULL DEFAULT false, -- since it was described
+    parents oid[],
+    targets jsonb, -- what its rules made of it then
+    PRIMARY KEY (link, id)
+);
+CREATE INDEX ON syncline.source_tables USING gin (parents);
+
+-- The same for other objects, by their catalogs.
+CREATE TABLE syncline.source_objects (
+    link text REFERENCES syncline.source_links ON DELETE CASCADE,
+    class oid,
+    id oid,
+    signature text,
+    known jsonb,
+    PRIMARY KEY (link, class, id)
 );
 
 -- The rules that shape a table's changes, for the transactions that commit from each position on.

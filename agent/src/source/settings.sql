@@ -12,5 +12,8 @@ SELECT json_build_object(
   'any_standby_is_synchronous', current_setting('synchronous_standby_names') ~ '\*',
   'publishes_all', (SELECT min(pubname::text) FROM pg_publication WHERE puballtables),
   'large_objects', EXISTS (SELECT FROM pg_largeobject_metadata),
-  'keeps_any_log', current_setting('max_slot_wal_keep_size') = '-1'
+      'has_trigger', EXISTS (SELECT FROM pg_event_trigger WHERE evtname = 'syncline_end' AND evtenabled <> 'D'),
+    'standbys_may_lag', coalesce(current_setting('synchronized_standby_slots', true) = '', false)
+        AND EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical'),
+'keeps_any_log', current_setting('max_slot_wal_keep_size') = '-1'
 )::text

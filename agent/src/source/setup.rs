@@ -7,6 +7,7 @@ use syncline_common::host::Context;
 use syncline_common::pg::{Client, Sql, catalog, quote};
 use syncline_common::{Fault, Result};
 
+use super::fork::TIMELINE;
 use super::inventory::{Inventory, Relation, with_identity_tests};
 use super::slot;
 
@@ -14,9 +15,25 @@ use super::slot;
 const BRIEF: &str = "300ms";
 /// Tables per transaction, well within the server's table of locks.
 const TABLES_AT_ONCE: usize = 200;
+/// The functions run in users' sessions too, and must render the catalog the same way in all.
+const PINNED: &str = "SET search_path = pg_catalog, pg_temp SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres SET TimeZone = 'UTC'
+    SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET standard_conforming_strings = on SET quote_all_identifiers = off
+    SET client_min_messages = error SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET max_parallel_workers_per_gather = 0";
+
+fn filled_in(sql: &str) -> String {
+    let describe = catalog::design_query().replace("c.oid = ANY ($1::oid[])", "c.oid = table_id");
+    with_identity_tests(sql)
+        .replace("{pinned}", PINNED)
+        .replace("{sequence_options}", catalog::SEQUENCE_OPTIONS)
+        .replace("{describe}", &describe)
+}
+
 const REMOVAL: &str =
-    "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION syncline.mend_identity, syncline.event;
-    DROP TABLE syncline.events, syncline.identities, syncline.source_mappings, syncline.source_tables, syncline.source_links";
+    "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION IF EXISTS syncline.attend;
+    DROP FUNCTION syncline.mend_identity, syncline.event, syncline.tell, syncline.matches, syncline.is_published, syncline.signature,
+        syncline.lineage, syncline.notice, syncline.forget_objects, syncline.forget_tables;
+    DROP VIEW syncline.objects CASCADE;
+    DROP TABLE syncline.events, syncline.identities, syncline.source_mappings, syncline.source_objects, syncline.source_tables, syncline.source_links";
 
 /// Creates the link's row and its publication, unless they exist. `client` must be a session of its own.
 pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
@@ -31,14 +48,16 @@ pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
         return Err(Fault::PublicationLost(publication));
     }
     client.run("BEGIN").await?;
-    context.lease().enrol(client, &with_identity_tests(include_str!("schema.sql"))).await?;
+    let definitions = [include_str!("schema.sql"), include_str!("objects.sql"), include_str!("notices.sql")];
+    context.lease().enrol(client, &filled_in(&definitions.concat())).await?;
     let (id, name) = (quote::literal(&context.assignment().id), quote::literal(&context.assignment().name));
-    client.run(&format!("UPDATE syncline.source_links SET name = {name} WHERE link = {id}")).await?;
+    client
+        .run(&format!("UPDATE syncline.source_links SET name = {name}, timeline = {TIMELINE} WHERE link = {id}"))
+        .await?;
     // The guard runs as its owner and uses the schema's tables, so no lesser role may own those.
-    let owner =
-        "SELECT rolsuper::text FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'syncline'";
+    let owner = "SELECT (rolsuper AND to_regproc('syncline.guard') IS NULL)::text FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'syncline'";
     if facts.superuser && client.json(owner, &[]).await? {
-        client.run(&with_identity_tests(include_str!("guard.sql"))).await?;
+        client.run(&filled_in(include_str!("guard.sql"))).await?;
     }
     let options = if facts.major >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
     client.run(&format!("CREATE PUBLICATION {publication} FOR TABLE syncline.events {options}; COMMIT")).await
@@ -90,7 +109,7 @@ pub async fn undo(context: &Context) -> Result<()> {
         return Ok(());
     }
     client.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
-    for table in ["source_tables", "source_mappings"] {
+    for table in ["source_tables", "source_objects", "source_mappings"] {
         client.run(&format!("DELETE FROM syncline.{table} WHERE link = {}", quote::literal(&lease.link))).await?;
     }
     for statements in client.json::<Vec<String>>(include_str!("restorable.sql"), &[]).await? {

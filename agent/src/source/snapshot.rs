@@ -80,7 +80,8 @@ async fn make_slot(shared: &Shared, client: &mut Client, holder: &mut Wire) -> R
             return Err(Fault::Restart("an earlier attempt was still making the slot".into()));
         }
         None if !assignment.source_must_know() => {
-            format!("{name} LOGICAL pgoutput (SNAPSHOT 'export')")
+            let failover = if catalog::facts(client).await?.major >= 17 { ", FAILOVER" } else { "" };
+            format!("{name} LOGICAL pgoutput (SNAPSHOT 'export'{failover})")
         }
         _ => {
             reading.sound(&assignment, None)?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use regex_lite::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::import::{Import, Method, Start};
-use super::{Definitions, Label, nearest};
+use super::import::{Method, Start};
+use super::{Ddl, Definitions, Label, Link, nearest};
 use crate::pg::quote;
 
 const MAX_MEMBERS: usize = 256;
@@ -101,8 +101,10 @@ impl From<GlobalId> for String {
 }
 
 /// The setting that a member may not have, if it has one.
-fn unfit(import: &Import) -> Option<&str> {
+fn unfit(Link { import, ddl, .. }: &Link) -> Option<&str> {
     let settings = [
+        (*ddl == Ddl::Pause, "ddl = \"pause\""),
+        (import.on_unsafe_truncate.is_some(), "on_unsafe_truncate (prg_eventno)"),
         (import.method == Method::Table, "method \"table\" (startmode=tbl)"),
         (import.start == Start::Paused, "start = \"paused\" (startmode=spd)"),
         (import.delay.is_some_and(|delay| !delay.is_zero()), "a delay"),
@@ -134,7 +136,7 @@ impl Definitions {
                     return Err(format!(
                         "link {member} has routine {routine}, which a member of group {name} may not have (KFRB03315-E): remove it"
                     ));
-                } else if let Some(setting) = unfit(&link.import) {
+                } else if let Some(setting) = unfit(link) {
                     return Err(format!(
                         "link {member} has {setting}, which a member of group {name} may not have (KFRB00847-E): remove it"
                     ));

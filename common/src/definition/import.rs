@@ -143,6 +143,8 @@ pub struct Import {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skip_sqlstates: Vec<SqlState>,
     pub on_gap: OnGap,
+    /// The event to raise in place of a TRUNCATE that might remove other sources' rows. With none, import stops.
+    pub on_unsafe_truncate: Option<NonZeroU8>,
     /// How many import groups share the tables that no `group` names.
     pub connections: Option<NonZeroU8>,
     /// Caps on one target transaction.

@@ -155,6 +155,22 @@ fn exact_size<S: serde::Serializer>(size: &ByteSize, serializer: S) -> Result<S:
     serializer.collect_str(&format_args!("{}{unit}", size.0 >> shift))
 }
 
+/// What import does with a change to the source's schema.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ddl {
+    #[default]
+    Apply,
+    /// Pause before its transaction, and apply it when told to resume.
+    Pause,
+    /// Leave the target's schema to its owner.
+    Ignore,
+}
+
+fn usual_max_change_size() -> ByteSize {
+    ByteSize::mib(256)
+}
+
 fn usual_max_source_wal() -> ByteSize {
     ByteSize::gib(1)
 }
@@ -170,6 +186,8 @@ pub struct Link {
     pub exclude: Vec<Pattern>,
     #[serde(default)]
     pub copy: CopyRule,
+    #[serde(default)]
+    pub ddl: Ddl,
     /// The nodes that may serve the link. Empty means any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub agents: Vec<Label>,
@@ -177,6 +195,8 @@ pub struct Link {
     pub workers: Vec<Label>,
     #[serde(default = "usual_max_source_wal", serialize_with = "exact_size")]
     pub max_source_wal: ByteSize,
+    #[serde(default = "usual_max_change_size", serialize_with = "exact_size")]
+    pub max_change_size: ByteSize,
     #[serde(default)]
     pub queue: QueueLimits,
     /// A file of operands. It is read with the definition file, and only what it means is stored.
@@ -190,7 +210,7 @@ pub struct Link {
 
 impl Link {
     pub fn between(source: Database, target: Database) -> Self {
-        let (tables, exclude, copy, agents, workers, queue, import_env, import, rules) = Default::default();
+        let (tables, exclude, copy, ddl, agents, workers, queue, import_env, import, rules) = Default::default();
         Self {
             source,
             target,
@@ -199,7 +219,9 @@ impl Link {
             copy,
             agents,
             workers,
+            ddl,
             max_source_wal: usual_max_source_wal(),
+            max_change_size: usual_max_change_size(),
             queue,
             import_env,
             import,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use super::import::{Action, Import, Method, OnGap, SqlState, Start};
+use super::import::{Action, Code, Import, Method, OnGap, SqlState, Start};
 use crate::pg::quote;
 
 const EVENTS: [(&str, Action); 7] = [
@@ -17,7 +17,7 @@ const EVENTS: [(&str, Action); 7] = [
     ("eventsync", Action::Sync),
 ];
 /// In the order in which they are applied: a later one may refine an earlier.
-const OTHERS: [&str; 16] = [
+const OTHERS: [&str; 17] = [
     "startmode",
     "breaktime",
     "breakmode",
@@ -31,6 +31,7 @@ const OTHERS: [&str; 16] = [
     "sendintvl",
     "sendintvl_scale",
     "extract_init",
+    "prg_eventno",
     "skip_sqlcode",
     "commitment_method",
     "ujcodekind",
@@ -133,6 +134,8 @@ fn set(import: &mut Import, name: &str, value: &str) -> Result<(), String> {
         ("sendintvl_scale", "second") => {}
         ("sendintvl_scale", "minute") => import.send_interval = import.send_interval.map(|interval| interval * 60),
         ("sendintvl_scale", _) => return one_of("second or minute"),
+        ("prg_eventno", "0") => import.on_unsafe_truncate = None,
+        ("prg_eventno", _) => import.on_unsafe_truncate = Some(value.parse::<Code>()?.0),
         ("extract_init", "check") => import.on_gap = OnGap::Stop,
         ("extract_init", "nocheck") => import.on_gap = OnGap::Skip,
         ("extract_init", _) => return one_of("check or nocheck"),
@@ -182,6 +185,7 @@ mod tests {
                 "start = 'paused'\nstart_after = '90m'\nmethod = 'table'",
             ),
             ("set startmode=spd set eventretrn=1", "start = 'paused'\non_event = { 1 = 'resume-transaction' }"),
+            ("set prg_eventno=9", "on_unsafe_truncate = 9"),
             ("set eventtbl=2", "on_event = { 2 = 'switch-table' }"),
             ("set tblcmtintvl=7 set cmtintvl=5", "max_transactions = 5\nmax_transactions_by_table = 7"),
             ("set skip_sqlcode=-803, 100 ,22p02", "skip_sqlstates = ['23505', '02000', '22P02']"),

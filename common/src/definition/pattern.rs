@@ -36,6 +36,14 @@ impl Part {
         }
     }
 
+    fn like(&self) -> String {
+        let escaped = |text: &str| text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
+        match self {
+            Part::Exact(exact) => escaped(exact),
+            Part::Wild(pattern) => escaped(&pattern.pattern()).replace('*', "%").replace('?', "_"),
+        }
+    }
+
     /// Reads one part, and returns what follows it.
     fn read(text: &str) -> Option<(Part, &str)> {
         let Some(mut rest) = text.strip_prefix('"') else {
@@ -58,6 +66,11 @@ impl Part {
 impl Pattern {
     pub fn matches(&self, name: &Name) -> bool {
         self.matches_schema(&name.schema) && self.table.matches(&name.name)
+    }
+
+    /// The patterns of SQL's LIKE that match the same schemas, and the same tables.
+    pub fn like(&self) -> [String; 2] {
+        [self.schema.like(), self.table.like()]
     }
 
     pub fn is_exact(&self) -> bool {

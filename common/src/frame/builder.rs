@@ -95,8 +95,9 @@ impl Builder {
             (_, Some(open)) => {
                 open.changes |= record.is_users();
                 open.events |= matches!(record, Record::Event(_));
-                if self.records.len() - self.whole_bytes >= CUT_BYTES {
-                    self.cut_piece();
+                let alters = matches!(record, Record::Event(event) if event.alters());
+                if alters || self.records.len() - self.whole_bytes >= CUT_BYTES {
+                    self.cut_piece(alters);
                 }
             }
         }
@@ -130,12 +131,12 @@ impl Builder {
         std::mem::take(&mut self.ready)
     }
 
-    fn cut_piece(&mut self) {
+    fn cut_piece(&mut self, alters: bool) {
         self.flush_progress();
         let Some(open) = &mut self.open else { return };
         open.in_pieces = true;
         let (begin, events) = (open.begin, std::mem::take(&mut open.events));
-        let header = Header { unfinished: true, unix_micros: Some(begin.unix_micros), events, ..self.header };
+        let header = Header { unfinished: true, unix_micros: Some(begin.unix_micros), events, alters, ..self.header };
         self.cut(header, self.records.len());
         put_record(&mut self.records, &Record::Begin(begin));
     }

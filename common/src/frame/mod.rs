@@ -40,6 +40,8 @@ pub struct Header {
     pub unix_micros: Option<i64>,
     /// Whether it holds an event.
     pub events: bool,
+    /// Whether it ends with an event about the schema. No frame has one elsewhere.
+    pub alters: bool,
     pub body_bytes: u32,
 }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::design::Design;
 use super::{Sql, quote, to_json};
 use crate::Result;
 use crate::change::Name;
@@ -30,8 +31,6 @@ pub struct Column {
     pub declared: String,
     pub filled: Filled,
     pub not_null: bool,
-    /// Whether rows from before it was added read a default for it.
-    pub backfilled: bool,
     /// Changes whenever the column is altered.
     pub version: u32,
 }
@@ -55,6 +54,9 @@ pub struct Table {
     /// Its table of large values. ALTER TABLE makes a new one when it rewrites; TRUNCATE and VACUUM FULL do not.
     pub toast: Option<u32>,
     pub columns: Vec<Column>,
+    /// Empty unless it has been asked for.
+    #[serde(default)]
+    pub design: Design,
     /// If a rule shapes it, its name and its columns are those that the target gets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mapped: Option<Mapped>,
@@ -73,6 +75,20 @@ impl Table {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    /// The same column in this description of the table. A mapping's own columns have no lasting number.
+    pub fn counterpart(&self, other: &Column) -> Option<&Column> {
+        let same = |own: &&Column| if other.number < 0 { own.name == other.name } else { own.number == other.number };
+        self.columns.iter().find(same)
+    }
+
+    /// Whether a copy of this table would fit the other's description.
+    pub fn has_columns_of(&self, other: &Table) -> bool {
+        fn essence(column: &Column) -> impl PartialEq + '_ {
+            (&column.name, column.number, column.type_id, column.modifier, column.generated())
+        }
+        self.columns.iter().map(essence).eq(other.columns.iter().map(essence))
+    }
+
     /// Names the table's own rows in a statement, without those of tables that inherit from it.
     pub fn only(&self) -> String {
         format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
@@ -81,7 +97,17 @@ impl Table {
 
 /// The session's `search_path` must be the pinned one.
 pub async fn describe(session: &mut impl Sql, ids: impl IntoIterator<Item = u32>) -> Result<Vec<Table>> {
-    session.json(include_str!("tables.sql"), &[&quote::ids(ids)]).await
+    session.json(&include_str!("tables.sql").replace("{design}", "'{}'::json"), &[&quote::ids(ids)]).await
+}
+
+/// The options of the sequence that is the current row of `pg_sequence`.
+pub const SEQUENCE_OPTIONS: &str = "format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %sCYCLE',
+    seqincrement, seqmin, seqmax, seqstart, seqcache, CASE WHEN NOT seqcycle THEN 'NO ' END)";
+
+/// The query that describes the tables in `$1` with their designs.
+pub fn design_query() -> String {
+    let design = format!("\n{}", include_str!("design.sql")).replace("{sequence_options}", SEQUENCE_OPTIONS);
+    include_str!("tables.sql").replace("{design}", &design)
 }
 
 /// The id and kind of each relation in `names`, where it exists.

@@ -6,6 +6,7 @@
 pub mod catalog;
 mod client;
 pub mod conninfo;
+pub mod design;
 mod dial;
 pub mod lease;
 mod passfile;

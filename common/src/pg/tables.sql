@@ -1,4 +1,4 @@
--- Describes the tables in $1. Takes no lock on them.
+-- Describes the tables in $1. Apart from their designs, that takes no lock on them.
 SELECT coalesce(json_agg(json_build_object(
   'id', c.oid::int8,
   'name', json_build_object('schema', n.nspname, 'name', c.relname),
@@ -9,7 +9,8 @@ SELECT coalesce(json_agg(json_build_object(
       UNION SELECT inhparent, i.xmin::text FROM above JOIN pg_inherits i ON inhrelid = id)
     SELECT coalesce(string_agg(id || ':' || version, ' ' ORDER BY id), '') FROM above),
   'forces_row_security', c.relrowsecurity AND c.relforcerowsecurity,
-  'file', c.relfilenode::int8,
+  'file', c.relfilenode::int8,    'design', {design},
+
   'toast', nullif(c.reltoastrelid, 0)::int8,
   'columns', (
     SELECT coalesce(json_agg(json_build_object(
@@ -22,7 +23,7 @@ SELECT coalesce(json_agg(json_build_object(
                      WHEN a.attidentity = 'a' THEN 'identity'
                      WHEN a.atthasdef OR a.attidentity = 'd' OR t.typdefault IS NOT NULL THEN 'default' ELSE 'plainly' END,
       'not_null', a.attnotnull,
-      'backfilled', a.atthasmissing,
+      
       'version', a.xmin::text::int8) ORDER BY a.attnum), '[]')
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
     WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped)

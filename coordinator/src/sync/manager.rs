@@ -104,6 +104,8 @@ pub struct Manager {
     closes: ByMember<(Position, BTreeSet<String>)>,
     read: ByMember<Position>,
     unmatched_branches: u64,
+    /// Whether a member has just been copied. Its copy may hold the partners of the next round's branches.
+    copied: bool,
     pub(super) plan: fn(&ByMember<Survey>) -> Plan,
 }
 
@@ -128,6 +130,7 @@ impl Manager {
             closes: ByMember::new(),
             read: ByMember::new(),
             unmatched_branches: 0,
+            copied: false,
             plan: cut::plan,
         };
         match manager.group.course {
@@ -248,7 +251,9 @@ impl Manager {
                 let site = self.group.sites.iter().filter(|site| site[0] == *member).flatten();
                 self.databases.entry(database).or_default().extend(site.cloned());
             }
-            (Phase::Readying, Answer::Ready { copied }) => self.urgent |= copied,
+            (Phase::Readying, Answer::Ready { copied }) => {
+                (self.urgent, self.copied) = (self.urgent || copied, self.copied || copied)
+            }
             (Phase::Opening, Answer::Opened { position, looked }) => {
                 self.surveys.insert(member.clone(), Survey { opened: position, ..Survey::default() });
                 self.looked &= looked;
@@ -361,7 +366,7 @@ impl Manager {
             let which = format!("prepared transaction {} {more}", quote::one_line(&quote::literal(&first.id)));
             self.fail(&first.link, Fault::Disagreement(which));
         } else if awaited.is_empty() {
-            self.unmatched_branches = unmatched_branches;
+            self.unmatched_branches = if std::mem::take(&mut self.copied) { 0 } else { unmatched_branches };
             self.ask_sites(Phase::Applying, Ask::Apply { round: self.group.ledger.open, cuts });
         } else {
             (self.awaited, self.awaited_since) = (awaited, now);

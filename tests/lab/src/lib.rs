@@ -8,13 +8,14 @@ mod postgres;
 pub mod race;
 mod shards;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use self::bank::Bank;
 pub use self::cluster::{Cluster, free_address};
 pub use self::net::Net;
 pub use self::node::{Node, Outcome, binary, compile, definition, rule};
-pub use self::postgres::{Database, Postgres, Session, assert_equal, installations, pair};
+pub use self::postgres::{DEFINITIONS, Database, Postgres, Session, assert_equal, installations, pair};
 
 pub use self::shards::Shards;
 
@@ -31,5 +32,14 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn assert_has(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+/// Tells the threads of a load to end, also when the test fails.
+pub struct Stopper<'a>(pub &'a AtomicBool);
+
+impl Drop for Stopper<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
     }
 }

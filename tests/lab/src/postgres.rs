@@ -18,6 +18,14 @@ SELECT format('SELECT %L, count(*), sum(hashtextextended(ROW(%s)::text, 0)) FROM
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind = 'r' AND relpersistence = 'p' AND nspname !~ '^(pg_.*|information_schema|syncline)$' ORDER BY 1;";
 
+/// Prints how the tables of the schema `public` are defined.
+pub const DEFINITIONS: &str = "
+    SELECT table_name, column_name, udt_name, character_maximum_length, numeric_scale, is_nullable, column_default, generation_expression, identity_generation
+    FROM information_schema.columns WHERE table_schema = 'public' ORDER BY 1, 2;
+    SELECT conrelid::regclass::text, conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = 'public'::regnamespace AND contype <> 'n' ORDER BY 1, 2;
+    SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' ORDER BY 1;
+    SELECT relname, pg_get_expr(relpartbound, oid) FROM pg_class WHERE relispartition AND relkind = 'r' ORDER BY 1;";
+
 /// The folders in `PG_BIN`, newest first, or else the one that the demo would use.
 pub fn installations() -> Vec<PathBuf> {
     match std::env::var_os("PG_BIN") {
@@ -58,6 +66,26 @@ impl Postgres {
 
     pub fn major(self: &Arc<Self>) -> u32 {
         self.admin().sql("SHOW server_version_num").parse::<u32>().unwrap() / 10000
+    }
+
+    /// A streaming standby on the physical slot `standby`, which keeps this server's failover slots.
+    pub fn standby(self: &Arc<Self>) -> Arc<Self> {
+        let (mut sandbox, primary) = (Sandbox::create(&self.sandbox.programs).unwrap(), self.admin().socket());
+        std::fs::remove_dir_all(sandbox.home().join("data")).unwrap();
+        sandbox
+            .tool(
+                "pg_basebackup",
+                &["-d", &primary, "--slot=standby", "--create-slot", "--checkpoint=fast", "--no-sync", "-R"],
+            )
+            .unwrap();
+        let sockets = format!("unix_socket_directories = '{}'", sandbox.home().display());
+        sandbox
+            .configure(&format!(
+                "{sockets}\nhot_standby_feedback = on\nwal_receiver_status_interval = 1\nsync_replication_slots = on"
+            ))
+            .unwrap();
+        sandbox.launch().unwrap();
+        Self::from(sandbox)
     }
 
     pub fn crash(&self) {

@@ -7,6 +7,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::{Database, Node, Postgres, definition, eventually};
+use crate::Stopper;
 
 const NAMES: [&str; 2] = ["east", "west"];
 const CLIENTS: u64 = 3;
@@ -19,15 +20,6 @@ pub struct Shards {
     transfers: AtomicU64,
     /// With one target: each total that a reader saw there, with the number of entries at the time.
     seen: Mutex<BTreeSet<(i64, i64)>>,
-}
-
-/// Ends the load also when a test fails.
-struct Stopper<'a>(&'a AtomicBool);
-
-impl Drop for Stopper<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
 }
 
 impl Shards {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use syncline_common::change::Record;
 use syncline_common::frame::{Body, Frame};
-use syncline_common::mapped::TableId;
 use syncline_common::queue::{Queue, Reader};
 use syncline_common::report::Counts;
 use syncline_common::{Position, Result};
@@ -36,25 +35,20 @@ impl Chunk {
         self.frames.last().is_some_and(|(frame, _)| frame.header.unfinished)
     }
 
-    /// The shapes that it uses, and the tables that its events are about.
-    pub fn subjects(&self) -> Result<(BTreeSet<&[u8]>, BTreeSet<TableId>)> {
-        let (mut all, mut tables) = (BTreeSet::new(), BTreeSet::new());
-        for (frame, body) in &self.frames {
-            let (shapes, mut records) = body.contents()?;
-            all.extend(shapes);
-            while frame.header.events
-                && let Some(record) = records.read()?
-            {
-                tables.extend(if let Record::Event(event) = record { event.table() } else { None });
-            }
+    pub fn shapes(&self) -> Result<BTreeSet<&[u8]>> {
+        let mut all = BTreeSet::new();
+        for (_, body) in &self.frames {
+            all.extend(body.contents()?.0);
         }
-        Ok((all, tables))
+        Ok(all)
     }
 }
 
 pub struct Feed {
-    queue: Arc<Queue>,
+    pub queue: Arc<Queue>,
     reader: Reader,
+    /// Where it was last told to start.
+    start: Position,
     /// Frames that have been read, and come next.
     held: VecDeque<Frame>,
     /// How much the next chunk takes, and the most that any does.
@@ -67,6 +61,7 @@ impl Feed {
         Ok(Self {
             reader: queue.read_after(position)?,
             queue,
+            start: position,
             held: VecDeque::new(),
             appetite_bytes: FIRST_BYTES,
             most_bytes: CHUNK_BYTES,
@@ -75,6 +70,7 @@ impl Feed {
 
     pub fn rewind(&mut self, position: Position) -> Result<()> {
         self.held.clear();
+        self.start = position;
         self.queue.read_after(position).map(|reader| self.reader = reader)
     }
 
@@ -113,7 +109,18 @@ impl Feed {
         Ok(())
     }
 
+    /// A reader may start some way back, and cannot tell whether a piece's transaction is done with. A chunk that ended
+    /// with such a transaction would make no headway.
+    fn is_past(&self, frame: &Frame) -> Result<bool> {
+        if frame.header.after >= self.start || !frame.header.unfinished {
+            return Ok(!frame.header.unfinished && frame.header.through <= self.start);
+        }
+        let body = frame.open()?;
+        Ok(matches!(body.contents()?.1.read()?, Some(Record::Begin(begin)) if begin.commit < self.start))
+    }
+
     /// Whatever is waiting. It waits only inside a transaction. With `continuing`, it starts inside one, and ends with it.
+    /// It also ends with an event about the schema.
     pub async fn chunk(&mut self, continuing: bool) -> Result<Chunk> {
         let (mut chunk, mut inside) = (Chunk::default(), continuing);
         while chunk.bytes < self.most_bytes && (inside || chunk.bytes < self.appetite_bytes) && (inside || !continuing)
@@ -123,6 +130,9 @@ impl Feed {
                 None if inside && chunk.bytes < EARLY_BYTES => self.reader.next().await?,
                 None => break,
             };
+            if self.is_past(&frame)? {
+                continue;
+            }
             // Whole transactions do not wait for one whose end has not arrived.
             let opens_long = frame.header.unfinished && !inside && !chunk.frames.is_empty();
             if opens_long && self.queue.extent().through() <= Some(frame.header.after) {
@@ -131,8 +141,11 @@ impl Feed {
             }
             inside = frame.header.unfinished;
             chunk.bytes += cost(&frame);
-            let body = frame.open()?;
+            let (body, alters) = (frame.open()?, frame.header.alters);
             chunk.frames.push((frame, body));
+            if alters {
+                break;
+            }
         }
         Ok(chunk)
     }

@@ -9,6 +9,7 @@
 //! replayed, and then with all replayed. Only a failure of that, on tables just looked up, is the source's change
 //! failing. The transactions before it are then committed, and import stops exactly there.
 
+mod alter;
 mod chunk;
 mod connection;
 pub mod copy_text;
@@ -29,6 +30,7 @@ mod tables;
 mod tests;
 mod write;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -58,6 +60,8 @@ pub use self::settle::Policy;
 use self::settle::Unsettled;
 use self::tables::Tables;
 use crate::routines::Routines;
+use crate::schema::{Alteration, Manner, Remains};
+use crate::target::emptying;
 use crate::target::stored::StoredTable;
 
 /// Commits do not wait for the target's disk, except for one this often, which makes all before it durable.
@@ -86,12 +90,23 @@ pub struct Bounds {
     pub within: Option<Cut>,
     /// Whether a merge table has conflicts as any other does.
     pub strict: bool,
-    /// Whether an event about a table is a barrier.
+    /// Whether an event about the schema is a barrier.
     pub keeps_tables: bool,
+    /// A change of the schema is one if it commits beyond this.
+    pub pauses_after: Option<Position>,
+    pub manner: Manner,
+    /// Whether a copy waits until import has passed what the queue now holds.
+    pub defers_copies: bool,
+    /// The event that is raised in place of a TRUNCATE that might remove other sources' rows.
+    pub on_unsafe_truncate: Option<Code>,
     pub routines: Option<Arc<Routines>>,
 }
 
 impl Bounds {
+    fn forbids_changes_at(&self, commit: Position) -> bool {
+        self.keeps_tables || self.pauses_after.is_some_and(|allowed| commit > allowed)
+    }
+
     #[inline]
     fn passes_over(&self, commit: Position) -> bool {
         self.imported.contains(&commit) || self.within.as_ref().is_some_and(|cut| !cut.covers(commit))
@@ -105,9 +120,9 @@ pub struct Applied {
     pub replayed: bool,
     /// Whether the next transaction is not for one import group.
     pub barrier: bool,
-    /// Whether the link's record of a table has changed, and whether one must be copied before import goes on.
+    /// Whether it has followed an event about the schema, and what that has left.
     pub amended: bool,
-    pub needs_copy: bool,
+    pub remains: Remains,
 }
 
 /// Why an attempt at a batch was given up.
@@ -169,6 +184,16 @@ impl Applier {
 
     pub fn stored_tables(&self) -> &BTreeMap<TableId, StoredTable> {
         self.tables.stored()
+    }
+
+    /// Whether a table waits for a copy.
+    pub fn has_pending(&self) -> bool {
+        self.tables.first_due().is_some()
+    }
+
+    /// Whether it is time for one.
+    pub fn needs_copy(&self) -> bool {
+        self.tables.first_due().is_some_and(|due| due <= self.position)
     }
 
     /// Its import group, if it applies just one.
@@ -245,11 +270,16 @@ impl Applier {
         let distrusted = |applier: &Self| Replay::Tables(applier.distrusted.keys().copied().collect());
         let mut replay = if self.always_replay { Replay::All } else { distrusted(self) };
         let (mut until, mut barrier, mut failures, mut judging) = (bounds.until, None, 0, false);
+        let (mut bounds, mut foreseen, mut raised) = (Cow::Borrowed(bounds), None, None);
         loop {
             let oldest = bounds.delay.and_then(|delay| std::time::UNIX_EPOCH.elapsed().ok()?.checked_sub(delay));
             let (mut batch, began) =
                 (Batch::new(self.position, until, oldest.map(|since| since.as_micros() as i64)), Instant::now());
-            let outcome = self.attempt(connection, &mut batch, &replay, bounds, judging).await;
+            batch.codes.extend(raised);
+            let outcome = self.attempt(connection, &mut batch, (&replay, judging), &bounds, foreseen.as_ref()).await;
+            if !matches!(outcome, Ok(None)) {
+                self.tables.undo();
+            }
             if outcome.as_ref().is_err_and(|fault| !fault.passes()) {
                 // Other import groups go on, and must not meet this one's locks.
                 connection.abandon_batch().await?;
@@ -284,7 +314,23 @@ impl Applier {
                 {
                     until = Some(stuck.commit);
                 }
-                Setback::Obstacle(Obstacle::Stuck(stuck)) => return Err(stuck.fault),
+                Setback::Obstacle(Obstacle::Stuck(stuck)) => match (&stuck.fault, bounds.on_unsafe_truncate) {
+                    (Fault::Conflict(conflict), Some(code)) if emptying::is_unsafe(conflict) => {
+                        tracing::warn!(table = %conflict.table, "a TRUNCATE is not applied, and event {} is raised: {}", code.0, conflict.cause);
+                        bounds.to_mut().policy.skip(conflict.change);
+                        (raised, until) = (Some(code), bounds.until);
+                    }
+                    (Fault::SchemaChanged { .. }, _)
+                        if self.group().is_some() || bounds.forbids_changes_at(stuck.commit) =>
+                    {
+                        (until, barrier) = (Some(stuck.commit), Some(stuck.commit));
+                    }
+                    _ if foreseen.is_some() => return Err(stuck.fault),
+                    // The next batch starts from the new description, and may look ahead again.
+                    _ => {
+                        (foreseen, until) = (Some(self.foresee(&stuck).await?.ok_or(stuck.fault)?), Some(stuck.commit))
+                    }
+                },
             }
         }
     }
@@ -294,18 +340,22 @@ impl Applier {
         &mut self,
         connection: &mut Connection,
         batch: &mut Batch,
-        replay: &Replay,
+        (replay, judging): (&Replay, bool),
         bounds: &Bounds,
-        judging: bool,
+        foreseen: Option<&Alteration>,
     ) -> Result<Option<Setback>> {
         let settling = judging && bounds.policy.settles_any();
-        connection.open_batch(settling).await?;
+        connection.open_batch(settling || foreseen.is_some()).await?;
+        if let Some(alteration) = foreseen
+            && let Some(obstacle) = self.follow(connection, alteration, bounds, &mut batch.remains).await?
+        {
+            return Ok(Some(Setback::Obstacle(obstacle)));
+        }
         // A routine that has been given part of a transaction is owed its commit, whatever the last chunk holds.
         let (mut continuing, mut owed) = (false, BTreeSet::new());
         loop {
             let (chunk, before) = (self.feed.chunk(continuing).await?, batch.last);
-            let (shapes, events) = chunk.subjects()?;
-            self.tables.learn(&mut connection.wire, shapes, events).await?;
+            self.tables.learn(&mut connection.wire, chunk.shapes()?).await?;
             let (link, tables, share, shapes) =
                 (&self.lease.link, &self.tables, &self.share, plan::resolve(&chunk, &self.tables)?);
             let plan = Plan { link, chunk: &chunk, shapes: &shapes, tables, replay, share, bounds };
@@ -346,10 +396,15 @@ impl Applier {
             }
             if let Err(failure) = connection.script.run(&mut connection.wire).await {
                 return explain(connection, trace, failure).await.map(Some);
-            } else if !continuing {
-                drop(edited);
+            }
+            drop(edited);
+            if !continuing {
                 self.feed.give_back(chunk, batch.cut_in);
                 return Ok(None);
+            } else if let Some(alteration) = batch.alteration.take()
+                && let Some(obstacle) = self.follow(connection, &alteration, bounds, &mut batch.remains).await?
+            {
+                return Ok(Some(Setback::Obstacle(obstacle)));
             }
         }
     }
@@ -366,12 +421,9 @@ impl Applier {
             connection.close_batch(statements, batch.marked || self.durable.1.elapsed() >= DURABLE_INTERVAL).await?;
         self.position = batch.position;
         self.durable = (durably, if durably { Instant::now() } else { self.durable.1 });
-        let needs_copy =
-            batch.amendments.iter().any(|(_, table)| table.as_ref().is_some_and(|table| table.snapshot.is_none()));
-        let (amended, barrier) = (!batch.amendments.is_empty(), barrier == Some(self.position));
-        batch.amendments.into_iter().for_each(|amendment| self.tables.amend(amendment));
+        let (amended, barrier) = (self.tables.keep(), barrier == Some(self.position));
         let durable = durably.then(|| Durable::after_sync(self.position));
-        Ok(Applied { counts: batch.counts, durable, replayed, barrier, amended, needs_copy })
+        Ok(Applied { counts: batch.counts, durable, replayed, barrier, amended, remains: batch.remains })
     }
 }
 

@@ -18,9 +18,10 @@ use super::folding::Folding;
 use super::grouping::{Barrier, Share};
 use super::mapping::Mapping;
 use super::script::{Origin, Script};
-use super::tables::{Amendment, Resolved, Tables};
+use super::tables::{Resolved, Tables};
 use super::{Bounds, sequences};
-use crate::target::{emptying, stored};
+use crate::schema::{Alteration, Remains, rules};
+use crate::target::emptying;
 
 /// A chunk smaller than this is replayed, which is as quick.
 const LEAST_FOLD_BYTES: usize = 4 << 10;
@@ -44,9 +45,11 @@ pub struct Batch {
     pub counts: Counts,
     /// Whether somebody waits for it.
     pub marked: bool,
-    /// The events and amendments of its last transaction.
+    /// The events of its last transaction.
     pub codes: Vec<Code>,
-    pub amendments: Vec<Amendment>,
+    /// The event that the last chunk ended with, until it has been followed.
+    pub alteration: Option<Alteration>,
+    pub remains: Remains,
     /// The frame in which it ends, if that is before the chunk's end.
     pub cut_in: Option<usize>,
     /// When the transaction committed that it had to leave for being too young.
@@ -56,6 +59,7 @@ pub struct Batch {
     /// The source's transactions and changes in it, whoever applies them.
     transactions: u64,
     changes: u64,
+    altered: bool,
 }
 
 impl Batch {
@@ -66,7 +70,7 @@ impl Batch {
 
 /// Why a chunk cannot be planned to its end.
 pub enum Obstacle {
-    /// The transaction that commits here is not for one import group.
+    /// The transaction that commits here is not for one import group, or changes the schema before it may.
     Barrier(Position),
     Stuck(Box<Stuck>),
 }
@@ -315,7 +319,7 @@ impl<'a> Plan<'a> {
                         // The first import group counts transactions for all.
                         batch.counts.transactions += has_changes * u64::from(self.share.takes(Some(0), commit)?);
                         // What follows depends on what the events did.
-                        if !batch.amendments.is_empty() || !batch.codes.is_empty() {
+                        if batch.altered || !batch.codes.is_empty() {
                             batch.cut_in = Some(at);
                             return Ok(());
                         }
@@ -362,15 +366,14 @@ impl<'a> Plan<'a> {
             Event::Sequences(_) | Event::Branch { .. } | Event::RolledBack { .. } => {}
             Event::Code(code) => batch.codes.extend(self.share.takes(None, commit)?.then_some(code)),
             _ if self.bounds.keeps_tables => return Err(Halt::Barrier),
+            _ if self.bounds.forbids_changes_at(commit)
+                && rules::changes_schema(self.tables.stored(), &event, commit) =>
+            {
+                return Err(Halt::Barrier);
+            }
             _ => {
                 self.share.takes(None, commit)?;
-                let Some((id, table)) = self.tables.judge(&event, commit).map_err(Halt::Fault)? else { return Ok(()) };
-                let sql = match &table {
-                    Some(table) => stored::put_table(self.link, table),
-                    None => stored::forget_table(self.link, id),
-                };
-                script.pinned(|script| script.once(&sql, &[], Origin::Link.any()));
-                batch.amendments.push((id, table));
+                (batch.alteration, batch.altered) = (Some(Alteration { event, commit }), true);
             }
         }
         Ok(())

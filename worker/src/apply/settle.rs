@@ -40,6 +40,10 @@ impl Policy {
         }
     }
 
+    pub fn skip(&mut self, change: ChangeId) {
+        self.settlements.push((change, Keep::Target));
+    }
+
     pub fn settles_any(&self) -> bool {
         self.on_conflict != OnConflict::Stop || !self.skipped.is_empty() || !self.settlements.is_empty()
     }

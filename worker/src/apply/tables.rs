@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use foldhash::HashMap;
-use syncline_common::change::{Event, Form, Shape};
+use syncline_common::change::{Form, Shape};
 use syncline_common::mapped::{Mapped, TableId};
-use syncline_common::pg::catalog::Table;
 use syncline_common::pg::{Sql, Wire, quote};
 use syncline_common::{Fault, Position, Result, codec};
 
 use super::grouping::{Grouping, Router};
 use super::mapping::Mapping;
-use crate::target::stored::{StoredTable, is_loading};
+use crate::schema::Amendment;
+use crate::target::stored::StoredTable;
 use crate::target::table::Target;
 
 /// Several links may prepare statements in one session.
@@ -65,21 +65,23 @@ impl Resolved {
     }
 }
 
-/// A change to the link's record of a table. None forgets it.
-pub type Amendment = (TableId, Option<StoredTable>);
-
 #[derive(Default)]
 pub struct Tables {
     stored: BTreeMap<TableId, StoredTable>,
     shapes: HashMap<Box<[u8]>, Arc<Resolved>>,
-    /// Those that events have asked about, by their ids on the source.
-    targets: HashMap<TableId, Option<Arc<Target>>>,
+    /// What the records were before this batch's events, one entry for each.
+    undoing: Vec<Option<Amendment>>,
+    first_due: Option<Position>,
     grouping: Option<Arc<Grouping>>,
+}
+
+fn first_due(stored: &BTreeMap<TableId, StoredTable>) -> Option<Position> {
+    stored.values().filter(|table| table.snapshot.is_none()).map(|table| table.due.unwrap_or_default()).min()
 }
 
 impl Tables {
     pub fn new(stored: BTreeMap<TableId, StoredTable>) -> Self {
-        Self { stored, ..Self::default() }
+        Self { first_due: first_due(&stored), stored, ..Self::default() }
     }
 
     pub fn stored(&self) -> &BTreeMap<TableId, StoredTable> {
@@ -102,27 +104,54 @@ impl Tables {
         self.shapes.retain(|_, resolved| table.is_some_and(|table| resolved.table != table));
     }
 
-    pub fn amend(&mut self, (id, table): Amendment) {
-        self.doubt(Some(id));
-        match table {
-            Some(table) => self.stored.insert(id, table),
-            None => self.stored.remove(&id),
-        };
+    /// It holds until the batch is kept or undone. A change to one table may reach others, so all are looked up afresh.
+    pub fn amend(&mut self, amendment: Option<Amendment>) {
+        self.doubt(None);
+        let earlier = amendment.map(|amendment| self.replace(amendment));
+        self.undoing.push(earlier);
     }
 
-    /// Looks up the shapes that are new, and the tables that `events` are about.
-    pub async fn learn(&mut self, wire: &mut Wire, shapes: BTreeSet<&[u8]>, events: BTreeSet<TableId>) -> Result<()> {
+    fn replace(&mut self, (id, table): Amendment) -> Amendment {
+        match table {
+            Some(table) => (id, self.stored.insert(id, table)),
+            None => (id, self.stored.remove(&id)),
+        }
+    }
+
+    /// Returns whether the batch had followed an event about the schema.
+    pub fn keep(&mut self) -> bool {
+        let amended = !std::mem::take(&mut self.undoing).is_empty();
+        if amended {
+            self.first_due = first_due(&self.stored);
+        }
+        amended
+    }
+
+    pub fn undo(&mut self) {
+        while let Some(earlier) = self.undoing.pop() {
+            self.doubt(None);
+            earlier.into_iter().for_each(|earlier| drop(self.replace(earlier)));
+        }
+    }
+
+    /// When the next copy is due, if any table waits for one.
+    pub fn first_due(&self) -> Option<Position> {
+        self.first_due
+    }
+
+    /// Looks up the shapes that are new.
+    pub async fn learn(&mut self, wire: &mut Wire, shapes: BTreeSet<&[u8]>) -> Result<()> {
         let new = shapes.into_iter().filter(|shape| !self.shapes.contains_key(*shape));
         let new: Vec<(&[u8], Shape)> = new.map(|bytes| Ok((bytes, codec::decode(bytes)?))).collect::<Result<_>>()?;
-        let ids: BTreeSet<TableId> = new.iter().map(|(_, shape)| shape.table).chain(events).collect();
+        let ids: BTreeSet<TableId> = new.iter().map(|(_, shape)| shape.table).collect();
         let (ids, names): (Vec<TableId>, Vec<_>) =
             ids.iter().filter_map(|id| Some((*id, &self.stored.get(id)?.source.name))).unzip();
-        self.targets.clear();
+        let mut found = HashMap::<TableId, Option<Arc<Target>>>::default();
         if !ids.is_empty() {
             let forms = new.iter().flat_map(|(_, shape)| &shape.columns).map(|column| column.form);
             let types = forms.filter_map(|form| if let Form::Binary(id) = form { Some(id) } else { None }).collect();
             let targets = with_catalog(wire, async |wire| Target::load(wire, &names, types).await).await?;
-            self.targets.extend(ids.into_iter().zip(targets));
+            found.extend(ids.into_iter().zip(targets));
         }
         for (bytes, mut shape) in new {
             let (table, snapshot) = (
@@ -132,7 +161,7 @@ impl Tables {
             let (router, width) =
                 (self.grouping.as_ref().map(|grouping| grouping.router(&shape)), shape.filter_width());
             let for_filter = shape.columns.drain(..width).map(|column| column.form).collect();
-            let mut mapping = self.map(shape);
+            let mut mapping = self.map(shape, found.get(&table).cloned().flatten());
             if let Ok(mapping) = &mut mapping {
                 fix_constants(wire, mapping).await?;
             }
@@ -147,10 +176,9 @@ impl Tables {
         Ok(())
     }
 
-    fn map(&self, shape: Shape) -> Result<Mapping> {
+    fn map(&self, shape: Shape, target: Option<Arc<Target>>) -> Result<Mapping> {
         let gone = || Fault::Restart(format!("table {} is missing on the target", shape.name));
-        let (stored, target) =
-            self.stored.get(&shape.table).zip(self.targets.get(&shape.table).cloned().flatten()).ok_or_else(gone)?;
+        let (stored, target) = self.stored.get(&shape.table).zip(target).ok_or_else(gone)?;
         if stored.target.is_some_and(|id| id != target.table.id) {
             return Err(gone());
         }
@@ -162,8 +190,11 @@ impl Tables {
         });
         if let Some(change) = shape.misfit {
             return Err(Fault::SchemaChanged { table, change });
-        } else if shape.name != source.name {
-            return Err(Fault::SchemaChanged { table, change: format!("was renamed to {}", shape.name) });
+        } else if let Some(column) = shape.columns.iter().find(|sent| source.column(&sent.name).is_none()) {
+            return Err(Fault::SchemaChanged {
+                table,
+                change: format!("has a new or renamed column {}", quote::shown(&column.name)),
+            });
         } else if let Some(column) = retyped {
             return Err(Fault::SchemaChanged {
                 table,
@@ -171,42 +202,6 @@ impl Tables {
             });
         }
         Mapping::new(serial(), shape, target).map_err(|cause| Fault::Mismatch { table, cause })
-    }
-
-    /// What follows from an event about a table, which committed at `commit`.
-    pub fn judge(&self, event: &Event, commit: Position) -> Result<Option<Amendment>> {
-        let Some(id) = event.table() else { return Ok(None) };
-        let stored = self.stored.get(&id);
-        let Some((stored, snapshot)) = stored.and_then(|stored| Some((stored, stored.snapshot?))) else {
-            let pending = |table: &Table| StoredTable::pending(table, is_loading(&self.stored, table));
-            return Ok(if let Event::Defined(table) = event { Some((id, Some(pending(table)))) } else { None });
-        };
-        let table = stored.source.name.to_string();
-        let change = match (event, self.targets.get(&id).cloned().flatten()) {
-            _ if commit < snapshot => return Ok(None),
-            (Event::Unlinked { .. }, _) | (Event::Dropped { .. }, None) => return Ok(Some((id, None))),
-            (_, None) => return Err(Fault::Restart(format!("table {table} is missing on the target"))),
-            (Event::Defined(now), Some(target)) => match unfollowable(&stored.source, now) {
-                Some(change) => change,
-                None => {
-                    let misfits = target.misfits(now, |column| stored.source.column(&column.name).is_some());
-                    // A dropped column stays on record, since the target keeps its old values under that name.
-                    let mut source = Table::clone(now);
-                    source
-                        .columns
-                        .extend(stored.source.columns.iter().filter(|old| now.column(&old.name).is_none()).cloned());
-                    return match misfits.is_empty() {
-                        true => Ok(Some((id, Some(StoredTable { source, ..stored.clone() })))),
-                        false => {
-                            Err(Fault::Mismatch { table, cause: format!("on the target, {}", misfits.join("; ")) })
-                        }
-                    };
-                }
-            },
-            (Event::Dropped { .. }, _) => "was dropped".into(),
-            _ => "was taken out of the link's publication".into(),
-        };
-        Err(Fault::SchemaChanged { table, change })
     }
 }
 
@@ -234,32 +229,4 @@ pub async fn with_catalog<T>(wire: &mut Wire, work: impl AsyncFnOnce(&mut Wire) 
     wire.run("SET search_path = pg_catalog, pg_temp").await?;
     let value = work(wire).await?;
     wire.run("RESET search_path").await.map(|()| value)
-}
-
-/// How a table has changed, if that changed rows without logging them, or what they are called.
-fn unfollowable(before: &Table, now: &Table) -> Option<String> {
-    if before.name != now.name {
-        return Some(format!("was renamed to {}", now.name));
-    }
-    if before.ancestry != now.ancestry {
-        return Some("was attached or detached".into());
-    }
-    let rewritten = before.file != now.file && (now.toast.is_none() || before.toast != now.toast);
-    now.columns.iter().find_map(|column| {
-        let (name, earlier) =
-            (quote::shown(&column.name), before.columns.iter().find(|earlier| earlier.number == column.number));
-        match earlier {
-            Some(earlier) if earlier.name != column.name => Some(format!("had a column renamed to {name}")),
-            Some(earlier) if (earlier.type_id, earlier.modifier) != (column.type_id, column.modifier) => {
-                Some(format!("has a new type for column {name}"))
-            }
-            Some(earlier) if earlier.version != column.version && rewritten => {
-                Some(format!("was rewritten when column {name} was altered"))
-            }
-            None if column.backfilled || rewritten || before.column(&column.name).is_some() => {
-                Some(format!("gained a column {name} whose values are not in the log"))
-            }
-            _ => None,
-        }
-    })
 }

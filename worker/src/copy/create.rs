@@ -73,8 +73,10 @@ async fn one(client: &mut Client, link: &str, number: i32, step: &Step, failures
             // The cause is often an extension or a type that could not be created before it.
             let earlier: String =
                 lock(failures).iter().take(3).map(|failure| format!("\n  before that, {failure}")).collect();
-            let retry =
-                format!("UPDATE syncline.target_steps SET failure = NULL WHERE link = {}", quote::literal(link));
+            let retry = format!(
+                "UPDATE syncline.target_steps SET failure = NULL WHERE link = {} AND step::text <> 'null'",
+                quote::literal(link)
+            );
             client.run(&retry).await?;
             Err(Fault::Creation { object: step.object.clone(), cause: format!("{message}{earlier}") })
         }

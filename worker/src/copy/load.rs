@@ -32,6 +32,8 @@ pub struct Load<'a> {
     pub target: &'a Target,
     /// Whether it must go in one transaction.
     pub whole: bool,
+    /// What that transaction does before the rows, and after them.
+    pub around: [String; 2],
 }
 
 struct Task {
@@ -69,7 +71,8 @@ pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], strea
             part.binary &= !from_file;
             agent.outgoing.send(&part).await?;
             let mut pieces = Pieces { shared, agent: &mut agent.incoming, left_bytes: task.bytes };
-            wire.run("BEGIN").await?;
+            let [before, after] = &load.around;
+            wire.run(&format!("BEGIN; {before}")).await?;
             let loaded = match load.routine() {
                 Some(name) => {
                     edited::load(
@@ -86,7 +89,7 @@ pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], strea
             };
             loaded.map_err(|fault| load.blame(fault))?;
             let record = stored::put_table(&link, &StoredTable::copied(load.source, snapshot.position, behind));
-            wire.run(&if task.blocks.is_none() { format!("{record} COMMIT") } else { "COMMIT".into() }).await?;
+            wire.run(&if task.blocks.is_none() { format!("{after} {record} COMMIT") } else { "COMMIT".into() }).await?;
             let done = {
                 let left = &mut lock(&left)[task.load];
                 *left -= 1;

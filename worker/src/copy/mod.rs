@@ -5,6 +5,7 @@
 
 mod create;
 mod edited;
+mod later;
 mod load;
 pub mod steps;
 
@@ -18,9 +19,10 @@ use syncline_common::mapped::TableId;
 use syncline_common::pg::catalog::{self, Table};
 use syncline_common::pg::{Client, Sql, quote};
 use syncline_common::report::{CATCHING_UP, CopyProgress, LinkState};
-use syncline_common::supply::{Offer, SchemaObject, Snapshot, ToAgent};
-use syncline_common::{Fault, Result, cores};
+use syncline_common::supply::{Offer, SchemaObject, Size, Snapshot, ToAgent};
+use syncline_common::{Fault, Position, Result, cores};
 
+pub use self::create::store as store_steps;
 use self::load::Load;
 use self::steps::Phase;
 use crate::apply::sequences;
@@ -51,7 +53,7 @@ fn begin_step(shared: &Shared, step: &str) {
 }
 
 fn has_pending_tables(stored: &Stored) -> bool {
-    stored.position.is_none() || stored.tables.values().any(|table| table.snapshot.is_none())
+    stored.position.is_none() || stored.due().next().is_some()
 }
 
 /// Checks the target, and creates and records the tables that are to be copied.
@@ -69,7 +71,8 @@ pub async fn prepare(shared: &Shared, mut stored: Stored) -> Result<Stored> {
         stored = create::run(context, &mut client, Phase::Early, 1).await?;
     }
     match offer {
-        Some(offer) => record_tables(shared, &mut client, &stored, &offer).await,
+        Some(offer) if stored.position.is_none() => record_tables(shared, &mut client, &stored, &offer).await,
+        Some(offer) => later::prepare(context, &mut client, &stored, offer).await,
         None => Ok(stored),
     }
 }
@@ -132,10 +135,10 @@ fn rule(context: &Context, stored: &Stored) -> CopyRule {
     }
 }
 
+/// For the first copy, which makes the schema from a dump.
 async fn record_tables(shared: &Shared, client: &mut Client, stored: &Stored, offer: &Offer) -> Result<Stored> {
     let (context, lease) = (&*shared.context, shared.context.lease());
 
-    let first = stored.position.is_none();
     let findings = check(client, Some(offer), rule(context, stored), &lease.link, context.routines.as_deref()).await?;
     if !findings.unmet.is_empty() {
         return Err(Fault::Unmet(findings.unmet));
@@ -143,14 +146,14 @@ async fn record_tables(shared: &Shared, client: &mut Client, stored: &Stored, of
     let mut steps = Vec::new();
     if findings.missing {
         begin_step(shared, "creating tables");
-        let objects: Vec<SchemaObject> = shared.ask(ToAgent::Schema(stored.position.unwrap_or_default())).await?;
+        let objects: Vec<SchemaObject> = shared.ask(ToAgent::Schema(Position::default())).await?;
         let names: Vec<&Name> = objects.iter().filter_map(|object| object.relation.as_ref()).collect();
         let found = names.iter().zip(catalog::find(client, &names).await?);
         let existing: BTreeSet<&Name> = found.filter_map(|(name, found)| found.map(|_| *name)).collect();
-        steps = steps::plan(&objects, |name| existing.contains(name), first);
+        steps = steps::plan(&objects, |name| existing.contains(name));
     }
     let mut statements = String::new();
-    if first && findings.missing {
+    if findings.missing {
         // The whole schema is tried again, so what failed before is of no interest.
         statements = format!(
             "DELETE FROM syncline.target_steps WHERE link = {} AND failure IS NOT NULL;",
@@ -158,20 +161,11 @@ async fn record_tables(shared: &Shared, client: &mut Client, stored: &Stored, of
         );
     }
     let offered: BTreeSet<TableId> = offer.tables.iter().map(Table::linked_id).collect();
-    let is_over =
-        |own: &StoredTable| own.snapshot.is_none() || offer.tables.iter().any(|table| own.gives_way_to(table));
-    for (id, _) in stored.tables.iter().filter(|(id, table)| !offered.contains(id) && is_over(table)) {
-        statements += &stored::forget_table(&lease.link, *id);
-    }
-    for table in &offer.tables {
-        let own = stored.tables.get(&table.linked_id());
-        if own.is_none_or(|own| own.snapshot.is_none()) {
-            statements += &stored::put_table(
-                &lease.link,
-                &StoredTable::pending(table, stored::is_loading(&stored.tables, table)),
-            );
-        }
-    }
+    statements.extend(
+        stored.tables.keys().filter(|id| !offered.contains(id)).map(|id| stored::forget_table(&lease.link, *id)),
+    );
+    statements
+        .extend(offer.tables.iter().map(|table| stored::put_table(&lease.link, &StoredTable::pending(table, false))));
     client.run("BEGIN").await?;
     lease.enrol(client, stored::SCHEMA).await?;
     client.run(&format!("{statements} {} COMMIT", create::store(&lease.link, &steps))).await?;
@@ -184,27 +178,29 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
     // The snapshot lasts for as long as this stream is open.
     let mut holder = shared.open(ToAgent::Snapshot(stored.position.unwrap_or_default())).await?;
     let snapshot: Snapshot = holder.incoming.receive().await?;
+    let (position, mut statements) = (stored.position.unwrap_or(snapshot.position), String::new());
     let unforeseen = |table: &Table| {
-        stored.tables.get(&table.linked_id()).is_none_or(|own| {
-            own.snapshot.is_none() && (&own.source.name, &own.source.columns) != (&table.name, &table.columns)
-        })
+        stored
+            .tables
+            .get(&table.linked_id())
+            .is_none_or(|own| own.source.name != table.name || !own.source.has_columns_of(table))
     };
-    if snapshot.offer.tables.iter().any(unforeseen) {
+    let offered = snapshot.offer.tables.iter().zip(&snapshot.sizes);
+    let sources: Vec<(&Table, &Size)> = if stored.position.is_some() {
+        statements = later::postponing(&link, stored, &snapshot.offer);
+        offered.filter_map(|(table, size)| Some((&later::ready(stored, table)?.source, size))).collect()
+    } else if snapshot.offer.tables.iter().any(unforeseen) || snapshot.offer.tables.len() != stored.tables.len() {
         return Err(Fault::Restart("the source's tables changed before the snapshot".into()));
-    }
-    let position = stored.position.unwrap_or(snapshot.position);
-    let sources: Vec<_> = snapshot
-        .offer
-        .tables
-        .iter()
-        .zip(&snapshot.sizes)
-        .filter(|(table, _)| stored.tables[&table.linked_id()].snapshot.is_none())
-        .collect();
+    } else {
+        offered.collect()
+    };
     let targets =
         Target::load(client, &sources.iter().map(|(table, _)| &table.name).collect::<Vec<_>>(), Vec::new()).await?;
     let (filled, mut feeders) = (stored.filled(&snapshot.offer.tables), BTreeMap::<&Name, usize>::new());
     snapshot.offer.tables.iter().for_each(|table| *feeders.entry(&table.name).or_default() += 1);
-    let (mut loads, mut to_empty, mut statements) = (Vec::new(), Vec::new(), String::new());
+    let ids = quote::ids(targets.iter().flatten().map(|target| target.table.id));
+    let unchecked: BTreeMap<u32, [String; 2]> = client.json(include_str!("unchecked.sql"), &[&ids]).await?;
+    let (mut loads, mut to_empty) = (Vec::new(), Vec::new());
     for ((source, size), target) in sources.iter().zip(&targets) {
         let missing =
             || Fault::Mismatch { table: source.name.to_string(), cause: "it is missing on the target".into() };
@@ -213,7 +209,8 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
             statements += &stored::put_table(&link, &StoredTable::copied(source, snapshot.position, behind));
             continue;
         }
-        let replaces = rule == CopyRule::Replace || stored.tables[&source.linked_id()].loading;
+        let own = &stored.tables[&source.linked_id()];
+        let replaces = rule == CopyRule::Replace || own.loading;
         let empties = match source.mode() {
             Mode::Mirror => replaces,
             Mode::Merge => replaces && (emptying::can_tell_apart(source) || target.key_for(source).is_none()),
@@ -221,10 +218,18 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
         };
         // A table that holds other rows cannot be emptied after a kill, and nor can what a routine has added be taken back.
         let is_edited = source.mapped.as_ref().is_some_and(|mapped| mapped.routine.is_some());
-        let whole = rule == CopyRule::Append || source.mode() != Mode::Mirror || feeders[&source.name] > 1 || is_edited;
-        statements += &stored::put_table(&link, &StoredTable::pending(source, empties || !whole));
-        to_empty.extend((empties && !filled.contains(&source.name)).then_some((*source, target)));
-        loads.push(Load { source, size: **size, target, whole });
+        let whole = rule == CopyRule::Append
+            || source.mode() != Mode::Mirror
+            || feeders.get(&source.name) > Some(&1)
+            || is_edited;
+        // A table that is in use keeps its old rows until the new ones commit.
+        let swaps = empties && own.due.is_some() && feeders.get(&source.name).is_none_or(|count| *count == 1);
+        let record = StoredTable { source: Table::clone(source), loading: empties || !whole, ..own.clone() };
+        statements += &stored::put_table(&link, &record);
+        to_empty.extend((empties && !swaps && !filled.contains(&source.name)).then_some((*source, target)));
+        let mut around = unchecked.get(&target.table.id).cloned().unwrap_or_default();
+        around[0].extend(swaps.then(|| emptying::unseen(&link, source, target)));
+        loads.push(Load { source, size: **size, target, whole: whole || !around[0].is_empty(), around });
     }
     let analyses: Vec<_> =
         loads.iter().filter(|load| load.size.blocks > 0).map(|load| steps::analyze(&load.source.name)).collect();

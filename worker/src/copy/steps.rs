@@ -62,7 +62,7 @@ pub struct Step {
 pub fn analyze(table: &Name) -> Step {
     Step {
         phase: Phase::Analyze,
-        need: Need::Wanted,
+        need: Need::Incidental,
         object: format!("statistics of {table}"),
         may_exist: false,
         creates: None,
@@ -71,19 +71,28 @@ pub fn analyze(table: &Name) -> Step {
     }
 }
 
+pub fn late(object: String, sql: String) -> Step {
+    Step { phase: Phase::Late, need: Need::Wanted, object, may_exist: true, creates: None, needs: Vec::new(), sql }
+}
+
+/// Checks a foreign key of the target's table of this id, if it is still there by then.
+pub fn validation(table: u32, key: &str) -> Step {
+    let body = format!(
+        "BEGIN EXECUTE coalesce((SELECT pg_catalog.format('ALTER TABLE %s VALIDATE CONSTRAINT %I', conrelid::pg_catalog.regclass, conname)
+         FROM pg_catalog.pg_constraint WHERE conrelid = {table} AND conname = {}), ''); END",
+        quote::literal(key)
+    );
+    late(format!("a valid foreign key {}", quote::shown(key)), format!("DO {}", quote::literal(&body)))
+}
+
 /// A table that the target already has is the user's own design, so it gets none of its source's indexes,
-/// constraints or triggers. Unless `whole_schema`, only what the missing linked relations need is created.
-pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool, whole_schema: bool) -> Vec<Step> {
+/// constraints or triggers.
+pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool) -> Vec<Step> {
     let by_id: BTreeMap<u32, &SchemaObject> = objects.iter().map(|object| (object.id, object)).collect();
     let present = |object: &SchemaObject| object.relation.as_ref().is_some_and(&exists);
     let attachments = objects.iter().filter(|object| object.kind == "TABLE ATTACH");
     let attached: BTreeSet<u32> = attachments.flat_map(|object| object.depends_on.iter().copied()).collect();
-    let mut needed = BTreeSet::<u32>::new();
-    for object in objects.iter().rev().filter(|object| !present(object)) {
-        if object.linked || needed.contains(&object.id) {
-            needed.extend([object.id].iter().chain(&object.depends_on));
-        }
-    }
+
     let (mut steps, mut created, mut postponed, mut after_rows) = (Vec::new(), BTreeSet::new(), BTreeSet::new(), false);
     for object in objects {
         let kind = object.kind.as_str();
@@ -96,7 +105,7 @@ pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool, whole_sche
         let wanted = match (is_part, tables.is_empty()) {
             (true, false) => tables.iter().any(|table| created.contains(&table.id)),
             (true, true) => depends_on().any(|other| created.contains(&other.id)),
-            (false, _) => whole_schema || needed.contains(&object.id),
+            (false, _) => true,
         };
         if !wanted || (present(object) && !is_part) {
             continue;
@@ -175,7 +184,7 @@ mod tests {
 
     #[test]
     fn an_existing_table_is_left_as_it_is() {
-        let steps = plan(&schema(), |name| name.name == "old", true);
+        let steps = plan(&schema(), |name| name.name == "old");
         let expected = [
             ("type s.mood", Phase::Early, Need::Wanted),
             ("function s.unrelated", Phase::Early, Need::Wanted),
@@ -186,11 +195,5 @@ mod tests {
         ];
         assert_eq!(steps.iter().map(|step| (&*step.object, step.phase, step.need)).collect::<Vec<_>>(), expected);
         assert_eq!(steps[4].sql, "CREATE;");
-    }
-
-    #[test]
-    fn a_later_table_brings_only_what_it_needs() {
-        let steps = plan(&schema(), |name| name.name != "new", false);
-        assert_eq!((steps.len(), &*steps[0].object, &*steps[1].object), (5, "type s.mood", "table s.new"));
     }
 }

@@ -27,6 +27,7 @@ use super::{member, prepared};
 use crate::apply::grouping::Share;
 use crate::apply::{Applier, Bounds, Connection, Policy};
 use crate::import::{IDLE_PROGRESS_BYTES, behind, groups};
+use crate::schema::Manner;
 use crate::target::stored::Stored;
 use crate::{Shared, copy};
 
@@ -141,7 +142,6 @@ struct Pending {
     cut: Cut,
     counts: Counts,
     replays: u64,
-    needs_copy: bool,
 }
 
 /// Has `status` look for lock waits, for as long as it lives.
@@ -166,7 +166,7 @@ impl<'a> Track<'a> {
         shared.progress.send_modify(|progress| progress.held = None);
         let copied = !stored.steps.is_empty()
             || stored.sync_point.is_none()
-            || stored.tables.values().any(|table| table.snapshot > Some(position));
+            || stored.tables.values().any(|table| table.snapshot.is_none_or(|snapshot| snapshot > position));
         let mut applier = Applier::new(shared.context.lease(), stored.tables, queue.clone(), position)?;
         let has_import_groups = stored.grouping.is_some();
         applier.share(
@@ -214,12 +214,16 @@ impl<'a> Track<'a> {
         let settlements: Vec<_> = link.orders.iter().rev().filter_map(settled).collect();
         let policy = if strict { Policy::default() } else { Policy::new(&link.definition.import, &settlements) };
         let (until, imported, within) = (Some(pending.cut.reach()), self.cut.early.clone(), Some(pending.cut.clone()));
-        let bounds = Bounds { until, policy, imported, within, strict, ..Bounds::default() };
+        let manner = Manner { aside: Some(self.shared.context.clone()), ..Manner::of(&link.definition) };
+        let bounds = Bounds { until, policy, imported, within, strict, manner, ..Bounds::default() };
         self.applier.ready().await?;
         let done = self.applier.batch(connection, &bounds, |_, _| String::new()).await?;
         pending.counts += done.counts;
         pending.replays += u64::from(done.replayed);
-        pending.needs_copy |= done.needs_copy;
+        self.copied |= done.remains.steps || self.applier.has_pending();
+        if !done.remains.notes.is_empty() {
+            self.shared.progress.send_modify(|progress| progress.add_notes(done.remains.notes));
+        }
         Ok(())
     }
 
@@ -231,9 +235,9 @@ impl<'a> Track<'a> {
     }
 
     /// Statements that store a sync point. The batches have taken the position past the early branches.
-    fn storing(&self, group: &Membership, round: u64, Pending { cut, needs_copy, .. }: &Pending) -> String {
+    fn storing(&self, group: &Membership, round: u64, cut: &Cut) -> String {
         // A table that is yet to be copied may lack part of a global transaction, so readers are shown no sync point.
-        let round = if *needs_copy { "NULL".into() } else { round.to_string() };
+        let round = if self.applier.has_pending() { "NULL".into() } else { round.to_string() };
         let (link, group, early) =
             (quote::literal(&self.link.id), quote::literal(&group.group), quote::join(&cut.early, ","));
         let dissolve = if self.has_import_groups { groups::dissolve(&self.link.id) } else { String::new() };
@@ -250,9 +254,9 @@ impl<'a> Track<'a> {
         self.shared.progress.send_modify(|progress| {
             progress.committed(pending.counts);
             (progress.sync_point, progress.replays) =
-                ((!pending.needs_copy).then_some(round), progress.replays + pending.replays);
+                ((!self.applier.has_pending()).then_some(round), progress.replays + pending.replays);
         });
-        if std::mem::take(&mut self.copied) {
+        if !self.applier.has_pending() && std::mem::take(&mut self.copied) {
             copy::finish(self.shared).await?;
         }
         self.publish(Durable::after_sync(self.cut.position));
@@ -298,7 +302,7 @@ impl Site<'_> {
                 .end(&if self.two_phase { format!("COMMIT PREPARED {id}") } else { "COMMIT".into() })
                 .await?;
             failpoint::pass("committed").await;
-            let copies = pending.iter().any(|pending| pending.needs_copy);
+            let copies = self.tracks.iter().any(|track| track.applier.needs_copy());
             for (track, pending) in self.tracks.iter_mut().zip(pending) {
                 track.committed(round, pending).await.map_err(|fault| fault.in_link(&track.link.name))?;
             }
@@ -382,8 +386,12 @@ impl Site<'_> {
             }
             stalled = !moved;
         }
-        let statements: String =
-            self.tracks.iter().zip(&all).map(|(track, pending)| track.storing(&self.group, round, pending)).collect();
+        let statements: String = self
+            .tracks
+            .iter()
+            .zip(&all)
+            .map(|(track, pending)| track.storing(&self.group, round, &pending.cut))
+            .collect();
         self.connection.run(&statements).await.map(|()| all)
     }
 }

@@ -46,6 +46,8 @@ pub struct Control {
     pub obeyed: u64,
     /// Whether the first copy is done. Until then import runs in any mode, as far as the copy needs it to.
     pub copied: bool,
+    /// The last commit that `ddl = "pause"` has paused before, and that import may therefore apply.
+    pub paused_for: Position,
     /// What operators have decided about changes that are still to be imported.
     pub settlements: Vec<(ChangeId, Keep)>,
 }
@@ -71,6 +73,7 @@ impl Control {
             defined_method: method,
             obeyed,
             copied,
+            paused_for: Position::default(),
             settlements,
         };
         control.start_as_defined(import, now);
@@ -99,6 +102,12 @@ impl Control {
             self.mode = Mode::Paused { listens_after };
         }
         (self.pauses_at_event, self.resumes_at) = (false, None);
+    }
+
+    /// Import stands before a change of the schema, whose transaction commits here.
+    pub fn meet_schema_change(&mut self, commit: Position) {
+        self.paused_for = commit;
+        self.pause(commit);
     }
 
     pub fn resume(&mut self, method: Option<Method>) {

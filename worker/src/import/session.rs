@@ -1,12 +1,11 @@
 //! One connection to the target: take the lease, obey the orders, copy what is missing, then import.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use syncline_common::control::{Assignment, ToCoordinator};
-use syncline_common::definition::import::{Action, Import, Method};
-use syncline_common::mapped::TableId;
+use syncline_common::definition::Ddl;
+use syncline_common::definition::import::{Action, Code, Import, Method};
 use syncline_common::pg::{Sql, quote, to_json};
 use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
@@ -22,7 +21,8 @@ use super::lookahead::{self, Restart};
 use crate::apply::grouping::{Grouping, Share};
 use crate::apply::{Applier, Bounds, Connection, Policy};
 use crate::routines::Routines;
-use crate::target::stored::{Stored, StoredTable};
+use crate::schema::Manner;
+use crate::target::stored::Stored;
 use crate::{Shared, copy};
 
 /// Barriers tend to come in crowds, so after one that is no event, import stays in one session for this long.
@@ -58,6 +58,11 @@ fn obey(shared: &Shared, control: &mut Control, position: Position) {
     if !assignment.definition.routines().is_empty() {
         control.method = Method::Table;
     }
+}
+
+/// The position from which all tables agree.
+fn agreement(stored: &Stored) -> Position {
+    stored.tables.values().map(|table| table.snapshot.unwrap_or(Position(u64::MAX))).max().unwrap_or_default()
 }
 
 pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
@@ -117,7 +122,7 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
             &mut connection,
             &queue,
             &mut stored,
-            Bounds { policy, routines, ..Bounds::default() },
+            Bounds { policy, routines, manner: Manner::of(&assignment.definition), ..Bounds::default() },
         )
         .await?;
         shared.progress.send_modify(|progress| progress.held = None);
@@ -127,8 +132,8 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         .grouping
         .take()
         .map(|grouping| Formed { grouping: grouping.into(), positions: stored.group_positions.clone() });
-    let snapshots = stored.tables.values().filter_map(|table| table.snapshot);
-    let agreed = Some(if copies { Position(u64::MAX) } else { snapshots.max().unwrap_or_default() });
+    let (agreed, has_steps) =
+        (Some(if copies { Position(u64::MAX) } else { agreement(&stored) }), !stored.steps.is_empty());
     let ((wanted, crew, serial_until, blocked), to_copy) = (Default::default(), stored.clone());
     let (held, began) = (copies.then(|| held.unwrap_or(position)), Instant::now());
     let session = Session {
@@ -141,6 +146,7 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
         applier,
         routines,
         agreed,
+        has_steps,
         held,
         blocked,
         formed,
@@ -165,6 +171,8 @@ struct Session<'a> {
     applier: Applier,
     /// Tables that were copied at different snapshots agree only once import has passed this.
     agreed: Option<Position>,
+    /// Whether steps wait for that.
+    has_steps: bool,
     /// While tables are being copied: the position that the queue keeps for them, and whether import has met an event
     /// about a table, which must wait for that copy.
     held: Option<Position>,
@@ -227,7 +235,7 @@ impl Session<'_> {
     /// Obeys new orders, ends the first copy if import has come far enough, and says how things stand.
     async fn attend(&mut self) -> Result<()> {
         if self.agreed.take_if(|agreed| self.applier.position() >= *agreed).is_some() {
-            if !self.stored.steps.is_empty() {
+            if std::mem::take(&mut self.has_steps) {
                 copy::finish(self.shared).await?;
             }
             self.control.copied = true;
@@ -282,7 +290,7 @@ impl Session<'_> {
     }
 
     fn bounds(&self, method: Method) -> Bounds {
-        let import = self.import();
+        let (import, link) = (self.import(), &self.assignment.definition);
         let for_copy = self.agreed.filter(|_| !self.control.copied);
         Bounds {
             until: for_copy.into_iter().chain(self.control.limit()).min(),
@@ -297,6 +305,10 @@ impl Session<'_> {
             policy: Policy::new(import, &self.control.settlements),
             imported: self.stored.early.clone(),
             keeps_tables: self.held.is_some(),
+            pauses_after: (link.ddl == Ddl::Pause && self.control.copied).then_some(self.control.paused_for),
+            manner: Manner::of(link),
+            defers_copies: !link.source.is_files(),
+            on_unsafe_truncate: import.on_unsafe_truncate.map(Code),
             routines: Some(self.routines.clone()),
             ..Bounds::default()
         }
@@ -389,10 +401,17 @@ impl Session<'_> {
         let done = shared.batch(&mut self.connection, &mut self.applier, &bounds, act).await?;
         let durable = done.durable.map(|durable| self.release(durable));
         self.blocked = done.barrier;
+        let needs_copy = self.held.is_none() && self.applier.needs_copy();
+        if done.barrier && self.held.is_none() {
+            tracing::info!("the next transaction changes the schema: `syncline resume` applies it");
+            self.control.meet_schema_change(self.applier.position());
+        }
         shared.progress.send_modify(|progress| {
             (progress.applied, progress.durable) = (Some(self.applier.position()), durable.unwrap_or(progress.durable));
             progress.counts = if reset { Counts::default() } else { progress.counts };
-            progress.state = if done.needs_copy { LinkState::Copying } else { progress.state };
+            progress.state =
+                if self.applier.has_pending() || done.remains.steps { LinkState::Copying } else { progress.state };
+            progress.add_notes(done.remains.notes);
         });
         if met {
             self.serial_until = None;
@@ -400,16 +419,12 @@ impl Session<'_> {
         if switched {
             self.routines.end().await?;
         }
-        if done.amended {
-            // A table that has only been emptied or rewritten concerns no import group, and no routine.
-            let columns = |tables: &BTreeMap<TableId, StoredTable>| {
-                tables.iter().map(|(id, table)| (*id, table.source.columns.clone())).collect::<Vec<_>>()
-            };
-            let by_table = self.wanted.is_some() || self.control.method == Method::Table;
-            if done.needs_copy || (by_table && columns(&self.stored.tables) != columns(self.applier.stored_tables())) {
-                return Err(Fault::Restart("the tables have changed".into()));
-            }
+        if needs_copy {
+            return Err(Fault::Restart("a table is to be copied".into()));
+        } else if done.amended {
             self.stored.tables = self.applier.stored_tables().clone();
+            (self.agreed, self.has_steps) = (Some(agreement(&self.stored)), self.has_steps || done.remains.steps);
+            (self.wanted, self.crew) = Default::default();
         }
         Ok(false)
     }

@@ -16,7 +16,7 @@ use syncline_common::{Result, Side};
 
 use super::emptying::can_tell_apart;
 use super::rules;
-use super::stored::{Stored, is_loading};
+use super::stored::{Stored, UNTIL_TOLD, is_loading};
 use super::table::Target;
 
 /// Tables per statement, well within the server's table of locks.
@@ -77,7 +77,12 @@ pub async fn check(
     let wanted: Vec<&Table> = offer
         .tables
         .iter()
-        .filter(|table| stored.tables.get(&table.linked_id()).is_none_or(|own| own.snapshot.is_none()))
+        .filter(|table| {
+            stored
+                .tables
+                .get(&table.linked_id())
+                .is_none_or(|own| own.snapshot.is_none() && own.due != Some(UNTIL_TOLD))
+        })
         .collect();
     let names: Vec<&Name> = wanted.iter().map(|table| &table.name).chain(&offer.sequences).collect();
     let mut rights: Vec<Rights> = client.json(include_str!("rights.sql"), &[&to_json(&names)]).await?;
@@ -119,7 +124,10 @@ pub async fn check(
                 ..Unmet::with_advice(Side::Target, problem, "Keep its mapping as it was, or map it to another table.")
             });
         }
-        let ours = again || source.mode() != Mode::Mirror || filled.contains(&source.name);
+        let ours = again
+            || stored.tables.get(&source.linked_id()).is_some_and(|own| own.created)
+            || source.mode() != Mode::Mirror
+            || filled.contains(&source.name);
         if rule == CopyRule::Empty && !ours && rights.may_write && rights.schema_usable && !rights.filtered {
             must_be_empty.extend(target.as_ref().map(|target| &target.table));
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use syncline_common::conflict::Conflict;
 use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::Table;
 use syncline_common::pg::{quote, to_json};
@@ -40,9 +41,31 @@ fn guarded(link: &str, emptied: &[(&Table, &Target)], rivals: &str, statements: 
     format!("DO {}", quote::literal(&body))
 }
 
+/// Whether `own_rows` has refused a TRUNCATE.
+pub fn is_unsafe(conflict: &Conflict) -> bool {
+    conflict.operation == "truncate" && conflict.sqlstate == "0A000"
+}
+
 /// Whether `own_rows` can tell which rows of a merge table came from this source.
 pub fn can_tell_apart(source: &Table) -> bool {
-    source.mapped.as_ref().is_some_and(|mapped| !mapped.constants.is_empty())
+    own_condition(source).is_some()
+}
+
+/// The condition on merge table `t` that holds for this source's rows.
+pub fn own_condition(source: &Table) -> Option<String> {
+    let constants = source.mapped.as_ref().map(|mapped| &mapped.constants).filter(|constants| !constants.is_empty())?;
+    Some(quote::join(
+        constants.iter().map(|(name, value)| format!("t.{} = {}", quote::name(name), quote::literal(value))),
+        " AND ",
+    ))
+}
+
+/// As `own_rows`, for one table whose readers go on seeing the rows until the transaction commits.
+pub fn unseen(link: &str, source: &Table, target: &Target) -> String {
+    match source.mode() {
+        Mode::Merge => own_rows(link, &[(source, target)]).join(";"),
+        _ => guarded(link, &[(source, target)], "true", &format!("DELETE FROM {};", target.table.only())),
+    }
 }
 
 /// Statements that remove these source tables' rows from their targets, or fail where they might remove others.
@@ -73,10 +96,7 @@ pub fn own_rows(link: &str, emptied: &[(&Table, &Target)]) -> Vec<String> {
             ));
             continue;
         }
-        let equal = quote::join(
-            constants.iter().map(|(name, value)| format!("t.{} = {}", quote::name(name), quote::literal(value))),
-            " AND ",
-        );
+        let equal = own_condition(source).unwrap_or_default();
         let alike = format!(
             "NOT EXISTS (SELECT FROM pg_catalog.json_each_text({}) AS own WHERE own.value <> (source -> 'mapped' -> 'constants' ->> own.key))",
             quote::literal(&to_json(constants))

@@ -66,10 +66,13 @@ CREATE TABLE syncline.target_tables (
   snapshot pg_lsn,
   loading bool NOT NULL DEFAULT false, -- its rows are those of an unfinished copy, or of an earlier mapping
     behind bool NOT NULL DEFAULT false, -- it was copied while import went on, and lacks the changes since
-  PRIMARY KEY (link, id)
+      created bool NOT NULL DEFAULT false, -- the link has made it
+    due pg_lsn, -- it is not to be copied before import has reached this
+PRIMARY KEY (link, id)
 );
 
 -- Objects that are still to be created. A step is removed by the transaction that runs it, or keeps why it failed.
+-- A null step only keeps why a schema change was not carried.
 CREATE TABLE syncline.target_steps (
   link text REFERENCES syncline.target_links ON DELETE CASCADE,
   number int,

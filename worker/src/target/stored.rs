@@ -28,7 +28,15 @@ pub struct StoredTable {
     pub snapshot: Option<Position>,
     pub loading: bool,
     pub behind: bool,
+    pub created: bool,
+    pub due: Option<Position>,
+    /// What the table that it was copied into was called when this was loaded.
+    #[serde(rename = "name")]
+    pub target_name: Option<Name>,
 }
+
+/// When a pending table is due that the source has changed since: its next event will say.
+pub const UNTIL_TOLD: Position = Position(u64::MAX);
 
 impl StoredTable {
     pub fn pending(source: &Table, loading: bool) -> Self {
@@ -37,6 +45,16 @@ impl StoredTable {
 
     pub fn copied(source: &Table, snapshot: Position, behind: bool) -> Self {
         Self { source: source.clone(), snapshot: Some(snapshot), behind, ..Self::default() }
+    }
+
+    /// Whether the link may alter the table on the target.
+    pub fn is_ours(&self) -> bool {
+        self.snapshot.is_some() || self.loading || self.created
+    }
+
+    /// Whether it is to be copied now, with import at this position.
+    pub fn is_due(&self, position: Position) -> bool {
+        self.snapshot.is_none() && self.due.is_none_or(|due| due <= position)
     }
 
     /// Whether `source` is this same table under another mapping, which has taken this one's place.
@@ -73,19 +91,19 @@ pub struct Stored {
 
 impl Stored {
     /// A table that has gone from the target, or been replaced there, is returned as one that is still to be copied.
+    /// One that has only been renamed there is followed.
     pub async fn load(session: &mut impl Sql, lease: &Lease) -> Result<Self> {
         let stored: Option<Self> = session.json(include_str!("stored.sql"), &[&lease.link]).await?;
         let mut stored = stored.unwrap_or_default();
         stored.group_counts.drain(..).for_each(|counts| stored.counts += counts);
         let found =
             catalog::find(session, &stored.tables.values().map(|table| &table.source.name).collect::<Vec<_>>()).await?;
-        for (table, _) in stored
-            .tables
-            .values_mut()
-            .zip(found)
-            .filter(|(table, found)| found.is_none_or(|(id, _)| Some(id) != table.target))
-        {
-            (table.snapshot, table.loading, table.behind) = (None, false, false);
+        for (table, found) in stored.tables.values_mut().zip(found) {
+            match (found, &table.target_name) {
+                (Some((id, _)), _) if Some(id) == table.target => {}
+                (None, Some(name)) if table.is_ours() => table.source.name = name.clone(),
+                _ => (table.snapshot, table.loading, table.behind, table.created) = (None, false, false, false),
+            }
         }
         Ok(stored)
     }
@@ -97,22 +115,29 @@ impl Stored {
         self.tables.iter().filter(stays).map(|(_, own)| &own.source.name).collect()
     }
 
+    pub fn due(&self) -> impl Iterator<Item = &StoredTable> {
+        self.tables.values().filter(|table| table.is_due(self.position.unwrap_or_default()))
+    }
+
     pub fn needs_copy(&self) -> bool {
         self.position.is_none()
-            || self.tables.values().any(|table| table.snapshot.is_none())
+            || self.due().next().is_some()
             || self.steps.values().any(|step| step.phase < Phase::Late)
     }
 }
 
 /// A statement that records a table, with its snapshot if it has been copied.
-pub fn put_table(link: &str, StoredTable { source, snapshot, loading, behind, .. }: &StoredTable) -> String {
+pub fn put_table(
+    link: &str,
+    StoredTable { source, snapshot, loading, behind, created, due, .. }: &StoredTable,
+) -> String {
     let target = quote::literal(&source.name.sql());
     let (link, id, source) = (quote::literal(link), source.linked_id(), quote::literal(&to_json(source)));
-    let snapshot = snapshot.map_or("NULL".into(), |position| format!("'{position}'"));
+    let [snapshot, due] = [snapshot, due].map(|given| given.map_or("NULL".into(), |position| format!("'{position}'")));
     format!(
-        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, to_regclass({target}), {snapshot}, {loading}, {behind})
-         ON CONFLICT (link, id) DO UPDATE SET (source, target, snapshot, loading, behind) =
-            (excluded.source, excluded.target, excluded.snapshot, excluded.loading, excluded.behind);"
+        "INSERT INTO syncline.target_tables VALUES ({link}, {id}, {source}, to_regclass({target}), {snapshot}, {loading}, {behind}, {created}, {due})
+         ON CONFLICT (link, id) DO UPDATE SET (source, target, snapshot, loading, behind, created, due) =
+            (excluded.source, excluded.target, excluded.snapshot, excluded.loading, excluded.behind, excluded.created, excluded.due);"
     )
 }
 
