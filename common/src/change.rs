@@ -254,6 +254,8 @@ pub enum Event {
     Object {
         before: Option<Box<Object>>,
         now: Box<Object>,
+        /// Set if the change can bear on which rows a table takes.
+        edition: Option<u64>,
     },
     /// Objects are gone.
     Removed(Vec<Object>),

@@ -73,6 +73,8 @@ pub struct Offer {
     pub tables: Vec<Table>,
     pub types: Types,
     pub sequences: Vec<Name>,
+    /// That of the last change to a type or a function.
+    pub object_edition: u64,
 }
 
 /// A definition that is not yet stored, for a node to check against its database.

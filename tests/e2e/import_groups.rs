@@ -150,7 +150,7 @@ fn a_table_that_gains_a_second_unique_index_is_no_longer_split() {
     node.wait();
     source.sql("INSERT INTO t SELECT g * 70000, g FROM generate_series(1, 9) g");
     node.wait();
-    [&source, &target].iter().for_each(|side| drop(side.sql("CREATE UNIQUE INDEX ON t (v)")));
+    target.sql("CREATE UNIQUE INDEX ON t (v)");
     let lock = target.session("BEGIN; SELECT FROM t WHERE id = 1 FOR UPDATE");
     let hand_on = |id: u32| format!("DELETE FROM t WHERE v = 'x'; INSERT INTO t VALUES ({id} * 70000, 'x');");
     source.sql(&(11..17).map(hand_on).collect::<String>());

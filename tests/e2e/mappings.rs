@@ -242,3 +242,34 @@ fn a_rule_that_does_not_fit_is_refused_with_its_line_before_anything_changes() {
         ("[]".into(), 0)
     );
 }
+
+#[test]
+fn a_filter_keeps_its_meaning_through_collations_and_new_types_and_columns() {
+    let (source, target) = pair(
+        "CREATE TABLE t (id int PRIMARY KEY, n varchar(3) COLLATE \"und-x-icu\"); CREATE TABLE slim (id int PRIMARY KEY)",
+        "",
+    );
+    let rules = rule("main", "from = 't'; where = \"n < 'm' AND n <= 'abc'\"")
+        + &rule("main", "from = 'slim'; where = 'id > 0'");
+    let mut node = Node::defined(&source, &target, &rules);
+    node.wait();
+    node.kill();
+    source.sql(
+        "ALTER TABLE t ALTER n TYPE varchar(9) COLLATE \"und-x-icu\"; INSERT INTO t VALUES (1, 'Zed'), (2, 'abcdef'), (3, 'abc');
+         ALTER TABLE slim ADD b text; INSERT INTO slim SELECT -1, string_agg(md5(g::text), '') FROM generate_series(1, 500) g; UPDATE slim SET id = 5",
+    );
+    node.start();
+    node.wait();
+    assert_eq!(target.sql("TABLE t; SELECT id, length(b) FROM slim"), "3|abc\n5|16000");
+}
+
+#[test]
+fn a_table_that_is_swapped_in_under_a_mapped_name_is_never_sent_whole_from_then_on() {
+    let (source, target) = pair("CREATE TABLE u (id int PRIMARY KEY, secret text)", "");
+    let node = Node::defined(&source, &target, &rule("main", "from = 'u'; columns = ['id']"));
+    node.wait();
+    source.sql("BEGIN; CREATE TABLE next (LIKE u INCLUDING ALL); DROP TABLE u; ALTER TABLE next RENAME TO u; COMMIT; INSERT INTO u VALUES (9, 'Q7hidden3Z')");
+    node.wait();
+    assert_eq!(target.sql("TABLE u; SELECT to_regclass('next') IS NULL"), "9\nt");
+    assert!(!node.reveals("Q7hidden3Z"));
+}

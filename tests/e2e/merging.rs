@@ -49,9 +49,9 @@ fn four_shards_of_22_tables_merge_through_kills_and_none_removes_anothers_rows()
         assert_eq!(target.sql(&digests(&format!("WHERE shard = {at}"))), source.sql(&digests("")), "shard {at}");
     }
     sources[3].sql("DROP TABLE t2");
-    let before = target.count("t2");
-    node.attempt(&["wait"]);
-    assert_eq!(target.count("t2"), before);
+    let others = target.count("t2 WHERE shard <> 3");
+    node.wait();
+    assert_eq!(target.count("t2"), others);
 }
 
 #[test]
@@ -191,4 +191,28 @@ fn a_history_gets_exactly_one_row_for_each_change_through_kills() {
         (target.sql(changes), target.count("audit.accounts WHERE change_kind <> 'update'")),
         (source.sql("TABLE entries ORDER BY 1, 2"), 200)
     );
+}
+
+#[test]
+fn a_table_that_is_copied_again_takes_only_its_own_rows_out_of_a_shared_one() {
+    let (source, target) = pair(
+        "CREATE TABLE m1 (id int PRIMARY KEY); CREATE TABLE m2 (LIKE m1 INCLUDING ALL); CREATE TABLE k1 (v int); CREATE TABLE k2 (v int);
+         CREATE TABLE bare (id int PRIMARY KEY); INSERT INTO m1 VALUES (1); INSERT INTO m2 VALUES (1); INSERT INTO k1 VALUES (1); INSERT INTO k2 VALUES (2)",
+        "",
+    );
+    let merged = ["m1", "m2"].map(|table| {
+        rule("main", &format!("from = '{table}'; to = 'm'; mode = 'merge'; constants = {{ s = '{table}' }}"))
+    });
+    let mut node = Node::defined(
+        &source,
+        &target,
+        &(merged.concat() + &rule("main", "from = 'k?'; to = 'k'") + &rule("main", "from = 'bare'; mode = 'merge'")),
+    );
+    node.wait();
+    source.sql("ALTER TABLE m1 ALTER id TYPE bigint USING id + 100; ALTER TABLE k1 ALTER v TYPE int USING v + 10");
+    node.wait();
+    assert_eq!(target.sql("TABLE m ORDER BY s; TABLE k ORDER BY v"), "101|m1\n1|m2\n2\n11");
+    source.sql("ALTER TABLE bare ALTER id TYPE int USING id + 1");
+    assert_eq!(node.exit(), 1);
+    assert_has(&node.log(), &["public.bare must be copied again"]);
 }

@@ -101,6 +101,9 @@ fn ddl_ignore_leaves_the_targets_schema_alone_but_not_its_rows() {
     node.ok(&["start"]);
     node.wait();
     assert_eq!(target.count("t WHERE flag"), 2);
+    source.sql("ALTER TABLE u DROP v; ALTER TABLE u ADD v text");
+    node.wait();
+    assert_eq!(target.count("t WHERE v IS NULL"), 2);
 }
 
 #[test]
@@ -136,6 +139,17 @@ fn any_role_may_change_its_tables_in_any_session() {
     let mut first = source.session("BEGIN; CREATE INDEX one ON t (a)");
     source.sql("SET statement_timeout = '20s'; CREATE INDEX two ON t (b)");
     first.run("COMMIT");
+    // A rewrite is not lost when its table's record is locked.
+    source.sql("ALTER TABLE t ADD w int DEFAULT 5");
+    first.run("BEGIN; ALTER INDEX one RENAME TO uno");
+    std::thread::scope(|scope| {
+        scope.spawn(|| source.sql("ALTER TABLE t ALTER w TYPE int USING w * 100"));
+        eventually("the rewrite waited for the index", || {
+            source.count("pg_locks WHERE NOT granted AND locktype = 'relation'") > 0
+        });
+        first.run("COMMIT");
+    });
+    source.sql("BEGIN; CREATE TYPE mood AS ENUM ('a'); ALTER TABLE t ADD m mood; ALTER TYPE mood ADD VALUE 'b'; INSERT INTO t (m) VALUES ('b'); COMMIT");
     node.wait();
     assert_equal(&source, &target, "");
     assert_equal(&source, &target, DEFINITIONS);
@@ -149,7 +163,7 @@ fn a_dump_of_a_linked_source_restores_into_a_database_that_works() {
         std::process::Command::new(source.server.sandbox.programs.join("pg_dump")).arg(source.url()).output().unwrap();
     restored.sql(&String::from_utf8(dump.stdout).unwrap());
     assert_equal(&source, &restored, "");
-    restored.sql("ALTER TABLE t DROP CONSTRAINT t_pkey; UPDATE t SET v = 'b'; CREATE TABLE u (a int); UPDATE u SET a = 1; DROP TABLE t");
+    restored.sql("ALTER TABLE t DROP CONSTRAINT t_pkey; UPDATE t SET v = 'b'; CREATE TABLE u (a int); UPDATE u SET a = 1; ALTER TABLE t SET UNLOGGED; DROP TABLE t");
 }
 
 #[test]

@@ -77,7 +77,7 @@ pub async fn run(shared: &Shared, after: Option<Position>, again: bool, stream: 
             || last
                 .as_ref()
                 .and_then(|last| last.tables.get(&table.linked_id()))
-                .is_none_or(|edition| table.design.refilled > *edition)
+                .is_none_or(|edition| table.design.refilled > after.map_or(*edition, |after| after.0.min(*edition)))
     };
     let mut copy = None;
     if starts || offer.tables.iter().any(is_new) {

@@ -40,7 +40,8 @@ async fn copy_for(shared: &Shared, queue: &Queue, position: Position) -> Result<
         loads.mark_unchanged();
         let (copies, _turn) = (copies(shared), shared.carrying.lock().await);
         let found = blocking(move || copies.first_from(position)).await?;
-        let waiting = "waiting for a queue file with a copy: run `syncline queue load`";
+        let waiting =
+            "waiting for a queue file with a copy: load the next, or else one made by `syncline queue export --copy`";
         shared.note("files", found.is_none().then(|| waiting.into()).into_iter().collect());
         if let Some(copy) = found {
             return Ok(copy);

@@ -216,7 +216,14 @@ impl Subject<'_> {
         let mut filter = rule.filter.clone().map(|condition| Filter { condition, columns: Vec::new() });
         if let Some(Filter { condition, columns }) = &mut filter {
             for name in condition.names().iter().filter(|name| self.table.column(name).is_some()) {
-                columns.push((name.clone(), self.column("where", name)?.declared.clone()));
+                let column = self.column("where", name)?;
+                if condition.names_a_moving_time()
+                    && ["date", "time"].iter().any(|kind| column.declared.starts_with(kind))
+                {
+                    return Err(("where", "`where` must give the same answer at any time: write a fixed date".into()));
+                }
+                // The column may be widened before the table is bound again.
+                columns.push((name.clone(), column.collated(&column.unbounded)));
             }
             if columns.is_empty() {
                 return Err(("where", "`where` names none of its columns".into()));
@@ -342,18 +349,21 @@ impl Binding {
                     number,
                     not_null: source.not_null && !history,
                     filled: Filled::Plainly,
+                    collation: None,
                     ..source.clone()
                 }
             }
             (_, own) => {
                 let (type_id, declared) = own.unwrap_or_default();
-                let declared = self.rule.constants.get(&name).map_or(declared, |constant| constant.declared()).into();
+                let declared = self.rule.constants.get(&name).map_or(declared, |constant| constant.declared());
                 Column {
                     name,
                     number: -1,
                     type_id,
                     modifier: -1,
-                    declared,
+                    declared: declared.into(),
+                    unbounded: declared.into(),
+                    collation: None,
                     filled: Filled::Plainly,
                     not_null: true,
                     version: 0,

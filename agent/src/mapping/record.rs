@@ -169,15 +169,13 @@ impl Bindings {
             let mut refuse = |key: &str, problem: String| {
                 unmet.push(Unmet::in_rule(Side::Source, mapped.rule, key, format!("table {name}: {problem}")))
             };
-            let lists = "SELECT min(pubname::text) FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
-                WHERE prattrs IS NOT NULL AND (pubupdate OR pubdelete)
-                    AND (prrelid = $1::oid OR prrelid IN (SELECT relid FROM pg_partition_ancestors($1::oid)))";
+            let lists = include_str!("publications.sql");
             if *needs_full && let Some(publication) = client.value(lists, &[&table.to_string()]).await? {
                 let publication = quote::shown(&publication);
                 refuse(
                     "from",
                     format!(
-                        "this needs REPLICA IDENTITY FULL, under which the column list of publication {publication} would make updates fail"
+                        "this needs REPLICA IDENTITY FULL, under which the column list, or the unpublished generated columns, of publication {publication} would make updates fail"
                     ),
                 );
             }

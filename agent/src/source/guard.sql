@@ -10,7 +10,7 @@ DECLARE
     publication name := 'syncline_' || link_id;
 BEGIN
     SELECT * INTO told FROM syncline.source_tables WHERE (link, id) = (link_id, table_id);
-    IF told.signature = syncline.signature(table_id) AND NOT told.rewritten THEN
+    IF told.signature = syncline.signature(table_id) THEN
         RETURN;
     END IF;
     SELECT relkind = 'r' AND relpersistence = 'p' AS has_log, relkind = 'p' AS partitioned, syncline.is_published(link_id, table_id) AS published,
@@ -29,6 +29,16 @@ BEGIN
         PERFORM syncline.notice(link_id, above.id, 'altered') FROM syncline.lineage(table_id) AS above
         WHERE above.id <> table_id AND NOT EXISTS (SELECT FROM syncline.source_tables own WHERE (link, own.id) = (link_id, above.id));
     END IF;
+    -- One that has taken a name which a rule matches must not go on being sent whole. It starts afresh, as a new table does.
+    IF subject.published AND NOT EXISTS (SELECT FROM syncline.source_mappings WHERE (id, link) = (table_id, link_id) AND json_array_length(bound -> 'bindings') > 0) AND EXISTS (
+        SELECT FROM syncline.lineage(table_id) AS own, syncline.source_links
+        WHERE link = link_id AND syncline.matches(scope -> 'rules', schema_name, own_name) AND own.id <> ALL (told.parents)
+          AND (own.id <> table_id OR told.known -> 'name' <> jsonb_build_object('schema', schema_name, 'name', own_name)))
+    THEN
+        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication, table_id::regclass);
+        PERFORM syncline.forget_tables(link_id, ARRAY[table_id], 'dropped');
+        RETURN;
+    END IF;
     IF subject.has_log AND subject.unfit AND subject.published THEN
         EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication, table_id::regclass);
     ELSIF subject.has_log AND NOT subject.unfit THEN
@@ -40,6 +50,14 @@ BEGIN
     PERFORM syncline.notice(link_id, table_id, CASE WHEN made AND pg_relation_size(table_id) = 0 THEN 'created' ELSE 'altered' END);
 END $$;
 
+-- The same for the objects among `ids`: views, which come after tables, or else the others.
+CREATE FUNCTION syncline.attend_objects(link_id text, ids oid[], views bool) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    PERFORM syncline.notice_object(link_id, object, true) FROM unnest(ids) AS given, LATERAL (
+        SELECT own FROM syncline.objects own WHERE id = given AND (kind LIKE '%view') = views OFFSET 0) AS found (object)
+    WHERE syncline.carries(link_id, object);
+END $$;
+
 CREATE FUNCTION syncline.guard() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER {pinned} SET lock_timeout = '500ms' AS $$
 DECLARE
     caller text;
@@ -49,9 +67,11 @@ DECLARE
     made oid[];
     touched oid[];
     table_id oid;
-    unlogs bool := TG_TAG = 'ALTER TABLE' AND current_query() ~* '\mset\s+unlogged\M';
+    unlogs bool;
+    patience interval := current_setting('statement_timeout');
 BEGIN
     GET DIAGNOSTICS caller = PG_CONTEXT;
+    unlogs := TG_TAG = 'ALTER TABLE' AND concat(current_query(), caller) ~* '\mset\s+unlogged\M';
     IF caller LIKE '%syncline.mend\_identity(%' OR TG_TAG ~ 'PUBLICATION|GRANT|REVOKE|COMMENT|REFRESH' OR TG_EVENT = 'ddl_command_start' AND NOT unlogs THEN
         RETURN;
     ELSIF TG_EVENT = 'sql_drop' THEN
@@ -64,6 +84,12 @@ BEGIN
         RETURN;
     END IF;
 
+    -- The statement's own time limit cannot be caught, so no wait may use much of it up.
+    IF patience > '0' THEN
+        patience := least(patience - (clock_timestamp() - statement_timestamp()), '5s') / 10;
+        PERFORM set_config('lock_timeout', greatest(1, extract(epoch FROM patience) * 1000)::int::text, true);
+    END IF;
+
     -- A restored dump has the links' records and publications, but not their slots. Its tables need only stay writable.
     links := ARRAY(SELECT link FROM syncline.source_links JOIN pg_replication_slots ON slot_name = ('syncline_' || link)::name
                    WHERE database = current_database() AND scope IS NOT NULL ORDER BY link);
@@ -71,7 +97,7 @@ BEGIN
     IF TG_EVENT = 'table_rewrite' THEN
         -- A new default or type (2, 4) changes values. A table that is made logged (1) has rows that were never sent.
         table_id := pg_event_trigger_table_rewrite_oid();
-        UPDATE syncline.source_tables SET rewritten = true
+        INSERT INTO syncline.rewrites SELECT link, id FROM syncline.source_tables
         WHERE link = ANY (links) AND id = ANY (ARRAY(SELECT id FROM syncline.lineage(table_id)))
           AND (pg_event_trigger_table_rewrite_reason() & 6 <> 0 OR (SELECT relpersistence FROM pg_class WHERE oid = table_id) = 'u');
         RETURN;
@@ -79,12 +105,18 @@ BEGIN
         -- A published table cannot be made unlogged, and here only the statement's text says which is meant. Those that
         -- stay logged are published again when it ends, so no other transaction sees them missing.
         FOR link_id, table_id IN
-            UPDATE syncline.source_tables SET published = false, signature = ''
-            WHERE link = ANY (links) AND published AND strpos(lower(replace(current_query(), '""', '"')), lower(known -> 'name' ->> 'name')) > 0
-              AND (SELECT pg_has_role(session_user, relowner, 'MEMBER') FROM pg_class WHERE oid = id)
-            RETURNING link, id
+            SELECT DISTINCT link, c.oid
+            FROM regexp_matches(concat(current_query(), ' ', caller),
+                     '\malter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?(?:(?:(?:"[^"]*")+|[\w$]+)\s*\.\s*)*((?:"[^"]*")+|[\w$]+)[^;]*\mset\s+unlogged\M', 'gi') AS written
+            JOIN pg_class c ON relname = (parse_ident(written[1]))[1]::name
+            JOIN syncline.source_links ON syncline.is_published(link, c.oid)
+            WHERE pg_has_role(session_user, relowner, 'MEMBER')
         LOOP
-            EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', 'syncline_' || link_id, table_id::regclass);
+            BEGIN
+                UPDATE syncline.source_tables SET published = false, signature = '' WHERE (link, id) = (link_id, table_id);
+                EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', 'syncline_' || link_id, table_id::regclass);
+            EXCEPTION WHEN lock_not_available THEN NULL;
+            END;
         END LOOP;
         RETURN;
     END IF;
@@ -97,6 +129,8 @@ BEGIN
         UNION SELECT tgrelid FROM pg_trigger WHERE oid = ANY (ids)
         UNION SELECT polrelid FROM pg_policy WHERE oid = ANY (ids)
         UNION SELECT refobjid FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = ANY (ids) AND refclassid = classid AND refobjsubid > 0
+        UNION SELECT id FROM syncline.source_tables, unnest(ids) AS sequence
+        WHERE TG_TAG = 'ALTER SEQUENCE' AND known -> 'design' -> 'parts' @> jsonb_build_array(jsonb_build_object('id', sequence::int8))
         UNION SELECT id FROM syncline.source_tables WHERE unlogs AND signature = ''
         UNION SELECT oid FROM pg_class WHERE TG_TAG = 'ALTER SCHEMA' AND relnamespace = ANY (ids) AND relkind IN ('r', 'p'));
     IF TG_EVENT = 'sql_drop' OR EXISTS (SELECT FROM pg_class WHERE oid = ANY (touched) AND relhassubclass) THEN
@@ -128,9 +162,7 @@ BEGIN
                 IF TG_TAG = 'ALTER SCHEMA' THEN
                     ids := ids || ARRAY(SELECT id FROM syncline.objects WHERE namespace = ANY (ids) AND id <> ALL (ids));
                 END IF;
-                PERFORM syncline.notice_object(link_id, object, true) FROM unnest(ids) AS given, LATERAL (
-                    SELECT own FROM syncline.objects own WHERE id = given OFFSET 0) AS found (object)
-                WHERE syncline.carries(link_id, object);
+                PERFORM syncline.attend_objects(link_id, ids, false);
             END IF;
             FOREACH table_id IN ARRAY touched LOOP
                 PERFORM syncline.attend(link_id, table_id, table_id = ANY (made));
@@ -138,17 +170,17 @@ BEGIN
             IF TG_EVENT = 'sql_drop' THEN
                 PERFORM syncline.forget_tables(link_id, ARRAY(SELECT id FROM unnest(ids) AS id WHERE syncline.signature(id) IS NULL), 'dropped');
                 PERFORM syncline.forget_objects(link_id, ids, false);
+            ELSIF TG_TAG ~ 'VIEW|SCHEMA|TABLE' THEN
+                PERFORM syncline.attend_objects(link_id, ids, true);
             END IF;
         EXCEPTION WHEN OTHERS THEN
             RAISE LOG 'syncline.guard, for link %: %', link_id, SQLERRM;
-            -- The poll must not take a table that was left out above for one whose changes have all been sent.
-            UPDATE syncline.source_tables SET published = true WHERE link = link_id AND unlogs AND signature = '';
         END;
     END LOOP;
 EXCEPTION WHEN OTHERS THEN
     RAISE LOG 'syncline.guard: %', SQLERRM;
 END $$;
-REVOKE ALL ON FUNCTION syncline.attend FROM PUBLIC;
+REVOKE ALL ON FUNCTION syncline.attend, syncline.attend_objects FROM PUBLIC;
 
 CREATE EVENT TRIGGER syncline_start ON ddl_command_start WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION syncline.guard();
 CREATE EVENT TRIGGER syncline_rewrite ON table_rewrite EXECUTE FUNCTION syncline.guard();

@@ -159,7 +159,16 @@ impl Inventory {
         let tables = self.describe(session).await?;
         let types: Vec<u32> = tables.iter().flat_map(|table| &table.columns).map(|column| column.type_id).collect();
         let (types, sequences) = (Types::load(session, types).await?, self.sequences());
-        Ok(Offer { instance: facts.instance, major: facts.major, types, tables, sequences })
+        let mut object_edition = 0;
+        if record::is_readable(session).await? {
+            object_edition = session
+                .json(
+                    "SELECT coalesce(max(edition), 0)::text FROM syncline.source_objects WHERE link = $1",
+                    &[&self.link],
+                )
+                .await?;
+        }
+        Ok(Offer { object_edition, instance: facts.instance, major: facts.major, types, tables, sequences })
     }
 
     /// Names what the link's patterns take in, but the log does not carry.

@@ -39,7 +39,7 @@ BEGIN
         UNION ALL SELECT concat(xmin, ctid) FROM pg_policy WHERE polrelid = c.oid
         UNION ALL SELECT concat(xmin, ctid) FROM pg_inherits WHERE inhrelid = c.oid
         UNION ALL SELECT concat(xmin, ctid) FROM pg_publication_rel WHERE prrelid = c.oid
-        UNION ALL SELECT objid::text FROM pg_depend WHERE (refclassid, refobjid, classid) = ('pg_class'::regclass, c.oid, 'pg_class'::regclass) AND refobjsubid > 0
+        UNION ALL SELECT concat(objid, '.', refobjsubid) FROM pg_depend WHERE (refclassid, refobjid, classid) = ('pg_class'::regclass, c.oid, 'pg_class'::regclass) AND refobjsubid > 0
         ORDER BY 1))) FROM pg_class c WHERE c.oid = table_id);
 END $$;
 
@@ -59,9 +59,12 @@ BEGIN
     IF now ->> 'identity' IS NULL THEN
         RAISE 'an object was dropped while it was being described' USING ERRCODE = 'serialization_failure';
     END IF;
-    UPDATE syncline.source_objects SET signature = object.signature, known = now WHERE (link, class, id) = (link_id, object.class, object.id);
+    IF told.known <> now AND object.kind IN ('enum', 'composite', 'domain', 'routine', 'extension') THEN
+        told.edition := pg_current_wal_insert_lsn() - '0/0';
+    END IF;
+    UPDATE syncline.source_objects SET signature = object.signature, known = now, edition = told.edition WHERE (link, class, id) = (link_id, object.class, object.id);
     IF coalesce(told.known <> now, announce) THEN
-        PERFORM syncline.tell(link_id, jsonb_build_object('object', jsonb_build_object('before', told.known, 'now', now)));
+        PERFORM syncline.tell(link_id, jsonb_build_object('object', jsonb_build_object('before', told.known, 'now', now, 'edition', told.edition)));
     END IF;
     RETURN now;
 END $$;
@@ -84,12 +87,15 @@ DECLARE
     now jsonb;
     supports jsonb;
     is_published bool;
+    rewritten bool;
 BEGIN
-    IF signed IS NULL OR EXISTS (SELECT FROM syncline.source_tables WHERE (link, id, signature) = (link_id, table_id, signed) AND NOT rewritten) THEN
+    IF signed IS NULL OR EXISTS (SELECT FROM syncline.source_tables WHERE (link, id, signature) = (link_id, table_id, signed)) THEN
         RETURN;
     END IF;
     INSERT INTO syncline.source_tables VALUES (link_id, table_id) ON CONFLICT DO NOTHING;
     SELECT * INTO told FROM syncline.source_tables WHERE (link, id) = (link_id, table_id) FOR UPDATE;
+    DELETE FROM syncline.rewrites WHERE (link, id) = (link_id, table_id);
+    rewritten := FOUND;
     signed := syncline.signature(table_id);
     now := (
 {describe}
@@ -98,11 +104,12 @@ BEGIN
         RAISE 'a table was dropped while it was being described' USING ERRCODE = 'serialization_failure';
     END IF;
     is_published := syncline.is_published(link_id, table_id);
-    IF told.published AND NOT is_published THEN
+    -- An empty signature marks one that the event trigger has taken out for the length of a statement.
+    IF (told.published OR told.signature = '' AND now -> 'design' -> 'unlogged' = 'false') AND NOT is_published THEN
         PERFORM syncline.tell(link_id, jsonb_build_object('gone', jsonb_build_object('table', table_id::int8, 'how', 'unpublished')));
     END IF;
     -- A record with no signature is to be told of in any case.
-    IF told.signature IS NULL OR told.rewritten OR told.known <> now THEN
+    IF told.signature IS NULL OR rewritten OR told.known <> now THEN
         SELECT coalesce(jsonb_agg(syncline.notice_object(link_id, object, false)), '[]') INTO supports FROM syncline.supports(table_id) AS object;
         IF NOT quiet THEN
             -- A first copy that found no table missing has not made a partitioned table that had no partition yet.
@@ -110,33 +117,35 @@ BEGIN
                 SELECT coalesce(jsonb_agg(syncline.notice_object(link_id, object, false)), '[]') FROM syncline.supports(above.id) AS object))))
             FROM syncline.lineage(table_id) AS above, LATERAL (SELECT known FROM syncline.source_tables WHERE (link, id) = (link_id, above.id) OFFSET 0) AS own
             WHERE told.known IS NULL AND above.id <> table_id;
-            told.edition := told.edition + 1;
-            told.refilled := CASE WHEN told.rewritten OR occasion <> 'altered' AND told.known -> 'file' <> now -> 'file'
+            told.edition := pg_current_wal_insert_lsn() - '0/0';
+            told.refilled := CASE WHEN rewritten OR told.signature IS NULL OR occasion <> 'altered' AND told.known -> 'file' <> now -> 'file'
                 AND told.known -> 'columns' <> now -> 'columns' THEN told.edition ELSE told.refilled END;
             PERFORM syncline.tell(link_id, jsonb_build_object('described', jsonb_build_object(
                 'table', jsonb_set(now, '{design,edition}', to_jsonb(told.edition)),
-                'occasion', CASE WHEN told.rewritten THEN 'rewritten' ELSE occasion END,
+                'occasion', CASE WHEN rewritten THEN 'rewritten' ELSE occasion END,
                 'watched', EXISTS (SELECT FROM pg_event_trigger WHERE evtname = 'syncline_rewrite' AND evtenabled <> 'D'),
                 'before', CASE WHEN now -> 'partitioned' = 'true' THEN told.known END,
                 'supports', supports)));
         END IF;
     END IF;
-    UPDATE syncline.source_tables SET (signature, known, edition, refilled, published, rewritten, parents) =
-        (signed, now, told.edition, told.refilled, is_published, false, ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = table_id))
+    UPDATE syncline.source_tables SET (signature, known, edition, refilled, published, parents) =
+        (signed, now, told.edition, told.refilled, is_published, ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = table_id))
     WHERE (link, id) = (link_id, table_id);
 END $$;
 
 -- Tells of the objects among `ids` that are gone: views, or else the others. With no `ids`, it looks at all.
+-- A function may depend on a table as well as a table on it, so it is named both times.
 CREATE FUNCTION syncline.forget_objects(link_id text, ids oid[], views bool) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     removed jsonb;
 BEGIN
     WITH gone AS (
-        DELETE FROM syncline.source_objects own
-        WHERE link = link_id AND (ids IS NULL OR id = ANY (ids)) AND (known ->> 'kind' LIKE '%view') = views
-          AND (SELECT true FROM syncline.objects WHERE (class, id) = (own.class, own.id)) IS NULL
-        RETURNING id, known)
-    SELECT jsonb_agg(known - 'creation' - 'members' ORDER BY id DESC) INTO removed FROM gone;
+        SELECT class, id, known, (known ->> 'kind' LIKE '%view') = views AS done
+        FROM unnest(coalesce(ids, ARRAY(SELECT id FROM syncline.source_objects WHERE link = link_id))) AS given,
+             LATERAL (SELECT * FROM syncline.source_objects WHERE (link, id) = (link_id, given) OFFSET 0) AS own
+        WHERE (SELECT true FROM syncline.objects WHERE (class, id) = (own.class, own.id)) IS NULL),
+    forgotten AS (DELETE FROM syncline.source_objects WHERE link = link_id AND (class, id) IN (SELECT class, id FROM gone WHERE done))
+    SELECT jsonb_agg(known - 'creation' - 'members' ORDER BY id DESC) INTO removed FROM gone WHERE done OR known ->> 'kind' = 'routine';
     PERFORM syncline.tell(link_id, jsonb_build_object('removed', removed)) WHERE removed IS NOT NULL;
 END $$;
 
@@ -148,7 +157,7 @@ DECLARE
 BEGIN
     FOR told IN
         WITH gone AS (DELETE FROM syncline.source_tables WHERE link = link_id AND id = ANY (ids) RETURNING *)
-        SELECT id, known -> 'name' AS name, known -> 'partitioned' = 'true' AS partitioned FROM gone ORDER BY parents = '{}', id DESC
+        SELECT id, known -> 'name' AS name, known -> 'partitioned' = 'true' AS partitioned FROM gone ORDER BY length(known ->> 'ancestry') DESC, id DESC
     LOOP
         IF NOT told.partitioned THEN
             PERFORM syncline.tell(link_id, jsonb_build_object('gone', jsonb_build_object('table', told.id::int8, 'how', how)));

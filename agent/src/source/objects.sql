@@ -16,6 +16,7 @@ SELECT class::oid, id, kind, namespace, name, concat_ws(' ', version, namespace:
     SELECT 'pg_class'::regclass, c.oid, CASE relkind WHEN 'S' THEN 'sequence' WHEN 'v' THEN 'view' ELSE 'materialized_view' END,
            relnamespace, relname, concat(c.xmin, c.ctid,
                (SELECT concat(xmin, ctid) FROM pg_sequence WHERE seqrelid = c.oid),
+               ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND relkind <> 'S'),
                (SELECT concat(xmin, ctid) FROM pg_rewrite WHERE ev_class = c.oid AND rulename = '_RETURN'))
     FROM pg_class c WHERE relkind IN ('S', 'v', 'm')
 ) AS catalogs (class, id, kind, namespace, name, version)

@@ -16,15 +16,22 @@ CREATE TABLE syncline.source_tables (
     id oid,
     signature text,
     known jsonb,
-    edition bigint NOT NULL DEFAULT 0,
+    edition bigint NOT NULL DEFAULT 0, -- where the log ended when it was described
     refilled bigint NOT NULL DEFAULT 0,
     published bool NOT NULL DEFAULT false,
-    rewritten bool NOT NULL DEFAULT false, -- since it was described
     parents oid[],
     targets jsonb, -- what its rules made of it then
     PRIMARY KEY (link, id)
 );
 CREATE INDEX ON syncline.source_tables USING gin (parents);
+
+-- The tables that have been rewritten since they were described. Adding a row here waits for no lock.
+CREATE TABLE syncline.rewrites (
+    link text,
+    id oid,
+    entry uuid DEFAULT gen_random_uuid(),
+    PRIMARY KEY (link, id, entry)
+);
 
 -- The same for other objects, by their catalogs.
 CREATE TABLE syncline.source_objects (
@@ -33,7 +40,8 @@ CREATE TABLE syncline.source_objects (
     id oid,
     signature text,
     known jsonb,
-    PRIMARY KEY (link, class, id)
+    edition bigint, -- of its last change, if that can bear on which rows a table takes
+    PRIMARY KEY (link, id, class)
 );
 
 -- The rules that shape a table's changes, for the transactions that commit from each position on.
@@ -82,7 +90,11 @@ CREATE FUNCTION syncline.mend_identity(table_id oid) RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   wanted text;
-    needed bool := EXISTS (SELECT FROM syncline.source_mappings WHERE id = table_id AND needs_full);
+    -- A filtered or merged table needs it as soon as it can hold large values.
+    needed bool := EXISTS (
+        SELECT FROM (SELECT DISTINCT ON (link) * FROM syncline.source_mappings WHERE id = table_id ORDER BY link, since <> '0/0', since DESC) AS latest
+        WHERE needs_full OR (SELECT reltoastrelid <> 0 FROM pg_class WHERE oid = table_id)
+          AND bound::jsonb @? '$.bindings[*].mapped ? (@.mode == "merge" || exists(@.filter.condition))');
 BEGIN
   IF EXISTS (SELECT FROM pg_class c WHERE c.oid = table_id AND (NOT {identified} OR needed AND c.relreplident <> 'f')) THEN
     wanted := 'FULL';

@@ -29,11 +29,11 @@ fn filled_in(sql: &str) -> String {
 }
 
 const REMOVAL: &str =
-    "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION IF EXISTS syncline.attend;
+    "DROP FUNCTION IF EXISTS syncline.guard CASCADE; DROP FUNCTION IF EXISTS syncline.attend, syncline.attend_objects;
     DROP FUNCTION syncline.mend_identity, syncline.event, syncline.tell, syncline.matches, syncline.is_published, syncline.signature,
         syncline.lineage, syncline.notice, syncline.forget_objects, syncline.forget_tables;
     DROP VIEW syncline.objects CASCADE;
-    DROP TABLE syncline.events, syncline.identities, syncline.source_mappings, syncline.source_objects, syncline.source_tables, syncline.source_links";
+    DROP TABLE syncline.events, syncline.identities, syncline.source_mappings, syncline.rewrites, syncline.source_objects, syncline.source_tables, syncline.source_links";
 
 /// Creates the link's row and its publication, unless they exist. `client` must be a session of its own.
 pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
@@ -109,7 +109,7 @@ pub async fn undo(context: &Context) -> Result<()> {
         return Ok(());
     }
     client.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
-    for table in ["source_tables", "source_objects", "source_mappings"] {
+    for table in ["source_tables", "rewrites", "source_objects", "source_mappings"] {
         client.run(&format!("DELETE FROM syncline.{table} WHERE link = {}", quote::literal(&lease.link))).await?;
     }
     for statements in client.json::<Vec<String>>(include_str!("restorable.sql"), &[]).await? {

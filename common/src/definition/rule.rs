@@ -61,6 +61,11 @@ impl Condition {
         format!("({})", self.0)
     }
 
+    pub fn names_a_moving_time(&self) -> bool {
+        let text = self.0.to_lowercase();
+        ["now", "today", "tomorrow", "yesterday"].iter().any(|word| text.contains(&format!("'{word}'")))
+    }
+
     /// The names in it that could be those of columns.
     pub fn names(&self) -> BTreeSet<String> {
         names_in(&self.0).unwrap_or_default()

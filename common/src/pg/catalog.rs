@@ -29,6 +29,10 @@ pub struct Column {
     pub modifier: i32,
     /// The type as it was declared, in SQL.
     pub declared: String,
+    /// The same with no length or scale.
+    pub unbounded: String,
+    /// Unless it is that of its type.
+    pub collation: Option<String>,
     pub filled: Filled,
     pub not_null: bool,
     /// Changes whenever the column is altered.
@@ -36,6 +40,15 @@ pub struct Column {
 }
 
 impl Column {
+    /// Its type and its collation, in SQL.
+    pub fn full_type(&self) -> String {
+        self.collated(&self.declared)
+    }
+
+    pub fn collated(&self, sql: &str) -> String {
+        self.collation.as_ref().map_or(sql.into(), |collation| format!("{sql} COLLATE {collation}"))
+    }
+
     pub fn generated(&self) -> bool {
         matches!(self.filled, Filled::Stored | Filled::Virtual)
     }

@@ -10,9 +10,9 @@ use crate::change::Name;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Design {
-    /// How many descriptions of the table the stream has carried.
+    /// Tells this description from the stream's others of the table: where the log ended when it was made.
     pub edition: u64,
-    /// The last of those after which its rows had to be copied again.
+    /// The last edition after which its rows had to be copied again.
     pub refilled: u64,
     pub unlogged: bool,
     pub columns: Vec<ColumnDesign>,
@@ -33,7 +33,6 @@ pub struct Parent {
 #[serde(default)]
 pub struct ColumnDesign {
     pub number: i16,
-    pub collation: Option<String>,
     /// Its default, or what it is generated as.
     pub expression: Option<String>,
     /// The options of its identity's sequence.
@@ -84,7 +83,7 @@ impl Part {
         }
     }
 
-    /// A key takes along the foreign keys that rest on it, as it must have done on the source.
+    /// A key takes along the foreign keys that rest on it.
     pub fn removal(&self, table: &Name) -> String {
         let (beside, table, name) = (Name::new(&table.schema, &self.name).sql(), table.sql(), quote::name(&self.name));
         match self.kind {
@@ -113,17 +112,8 @@ pub fn schema_creation(schema: &str) -> String {
 
 impl Table {
     pub fn design_of(&self, column: &Column) -> &ColumnDesign {
-        static PLAIN: ColumnDesign =
-            ColumnDesign { number: 0, collation: None, expression: None, identity: None, backfill: None };
+        static PLAIN: ColumnDesign = ColumnDesign { number: 0, expression: None, identity: None, backfill: None };
         self.design.columns.iter().find(|design| design.number == column.number).unwrap_or(&PLAIN)
-    }
-
-    /// A column's type and collation.
-    pub fn type_of(&self, column: &Column) -> String {
-        match &self.design_of(column).collation {
-            Some(collation) => format!("{} COLLATE {collation}", column.declared),
-            None => column.declared.clone(),
-        }
     }
 
     /// The clause that gives a column its values, if it has one.
@@ -138,12 +128,12 @@ impl Table {
         })
     }
 
-    /// Statements that make it without its parts. A partition gets its parent's columns.
+    /// Statements that make it without its parts. A partition gets its parent's columns, and any other child gets them as well as its own.
     pub fn creation(&self) -> String {
         let declaration = |column: &Column| {
             let (filling, required) =
                 (self.filling_of(column).unwrap_or_default(), if column.not_null { "NOT NULL" } else { "" });
-            format!("{} {} {filling} {required}", quote::name(&column.name), self.type_of(column))
+            format!("{} {} {filling} {required}", quote::name(&column.name), column.full_type())
         };
         let body = match &self.design.partition_of {
             Some(Parent { name, bound, .. }) => {
@@ -152,7 +142,9 @@ impl Table {
             None => format!("({})", quote::join(self.columns.iter().map(declaration), ", ")),
         };
         let key = self.design.partition_key.as_ref().map_or(String::new(), |key| format!("PARTITION BY {key}"));
-        format!("{} CREATE TABLE {} {body} {key};", schema_creation(&self.name.schema), self.name.sql())
+        let parents = quote::join(self.design.inherits.iter().map(|parent| parent.name.sql()), ", ");
+        let parents = if parents.is_empty() { parents } else { format!("INHERITS ({parents})") };
+        format!("{} CREATE TABLE {} {body} {parents} {key};", schema_creation(&self.name.schema), self.name.sql())
     }
 }
 

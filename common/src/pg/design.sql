@@ -5,7 +5,6 @@ json_build_object(
     'columns', (
         SELECT coalesce(json_agg(json_strip_nulls(json_build_object(
             'number', a.attnum,
-            'collation', CASE WHEN a.attcollation <> t.typcollation THEN a.attcollation::regcollation::text END,
             'expression', (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = c.oid AND adnum = a.attnum),
             'identity', CASE WHEN a.attidentity <> '' THEN (
                 SELECT format('SEQUENCE NAME %s %s', seqrelid::regclass, {sequence_options})
@@ -14,7 +13,7 @@ json_build_object(
             -- Only partitions keep it.
             'backfill', (SELECT array_to_string(attmissingval, '') FROM pg_attribute WHERE attrelid = stored.id AND attname = a.attname AND atthasmissing)
         )) ORDER BY a.attnum), '[]')
-        FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid, (
+        FROM pg_attribute a, (
             WITH RECURSIVE below (id, kind) AS (
                 SELECT c.oid, c.relkind
                 UNION ALL SELECT inhrelid, (SELECT relkind FROM pg_class WHERE oid = inhrelid) FROM below JOIN pg_inherits ON inhparent = id WHERE kind = 'p')

@@ -19,10 +19,13 @@ SELECT coalesce(json_agg(json_build_object(
       'type_id', a.atttypid::int8,
       'modifier', a.atttypmod,
       'declared', format_type(a.atttypid, a.atttypmod),
-      'filled', CASE WHEN a.attgenerated = 's' THEN 'stored' WHEN a.attgenerated = 'v' THEN 'virtual'
+                  'unbounded', format_type(a.atttypid, -1),
+            'collation', CASE WHEN a.attcollation <> t.typcollation THEN a.attcollation::regcollation::text END,
+'filled', CASE WHEN a.attgenerated = 's' THEN 'stored' WHEN a.attgenerated = 'v' THEN 'virtual'
                      WHEN a.attidentity = 'a' THEN 'identity'
                      WHEN a.atthasdef OR a.attidentity = 'd' OR t.typdefault IS NOT NULL THEN 'default' ELSE 'plainly' END,
-      'not_null', a.attnotnull,
+      'not_null', a.attnotnull AND NOT EXISTS (
+                SELECT FROM pg_constraint WHERE conrelid = c.oid AND contype = 'n' AND NOT convalidated AND conkey[1] = a.attnum),
       
       'version', a.xmin::text::int8) ORDER BY a.attnum), '[]')
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid

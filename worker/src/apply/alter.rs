@@ -30,7 +30,7 @@ impl Applier {
         wire.run("SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL enable_seqscan = on; SET LOCAL enable_bitmapscan = on").await?;
         let mut editor = Editor::new(wire, &self.lease.link, self.tables.stored(), &bounds.manner, remains);
         match schema::follow(&mut editor, alteration, due).await {
-            Ok(amendment) => self.tables.amend(amendment),
+            Ok(amendments) => self.tables.amend(amendments),
             Err(fault) if fault.passes() => return Err(fault),
             Err(fault) => return Ok(Some(Obstacle::Stuck(Box::new(Stuck { commit, table: None, fault })))),
         }

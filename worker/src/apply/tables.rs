@@ -70,7 +70,7 @@ pub struct Tables {
     stored: BTreeMap<TableId, StoredTable>,
     shapes: HashMap<Box<[u8]>, Arc<Resolved>>,
     /// What the records were before this batch's events, one entry for each.
-    undoing: Vec<Option<Amendment>>,
+    undoing: Vec<Vec<Amendment>>,
     first_due: Option<Position>,
     grouping: Option<Arc<Grouping>>,
 }
@@ -105,9 +105,9 @@ impl Tables {
     }
 
     /// It holds until the batch is kept or undone. A change to one table may reach others, so all are looked up afresh.
-    pub fn amend(&mut self, amendment: Option<Amendment>) {
+    pub fn amend(&mut self, amendments: Vec<Amendment>) {
         self.doubt(None);
-        let earlier = amendment.map(|amendment| self.replace(amendment));
+        let earlier = amendments.into_iter().map(|amendment| self.replace(amendment)).collect();
         self.undoing.push(earlier);
     }
 

@@ -48,14 +48,18 @@ pub async fn load(
                     match &change {
                         None => kept.extend(line.bytes().chain([b'\n'])),
                         Some(change @ Change { op: Op::Copy | Op::Insert, new: Some(Row(row)), .. }) => {
-                            let key = (
-                                table_of(process, change, Some(own))?,
-                                row.iter().map(|(name, _)| name.0.to_string()).collect(),
-                            );
-                            copy_text::put_row(
-                                rows.entry(key).or_default(),
-                                row.iter().map(|(_, value)| value.as_ref().map(|text| text.0.as_bytes())),
-                            );
+                            let table = table_of(process, change, Some(own))?;
+                            // As in an insert, a column of the table's own that the routine leaves out is null.
+                            let omitted = part
+                                .columns
+                                .iter()
+                                .filter(|name| table == *own && row.iter().all(|(given, _)| given.0 != **name));
+                            let given = row.iter().map(|(name, value)| {
+                                (name.0.to_string(), value.as_ref().map(|text| text.0.as_bytes()))
+                            });
+                            let (columns, values): (Vec<_>, Vec<_>) =
+                                given.chain(omitted.map(|name| (name.clone(), None))).unzip();
+                            copy_text::put_row(rows.entry((table, columns)).or_default(), values.into_iter());
                         }
                         Some(_) => {
                             return Err(

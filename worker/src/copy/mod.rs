@@ -188,7 +188,9 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
     let offered = snapshot.offer.tables.iter().zip(&snapshot.sizes);
     let sources: Vec<(&Table, &Size)> = if stored.position.is_some() {
         statements = later::postponing(&link, stored, &snapshot.offer);
-        offered.filter_map(|(table, size)| Some((&later::ready(stored, table)?.source, size))).collect()
+        offered
+            .filter_map(|(table, size)| Some((&later::ready(stored, &snapshot.offer, table)?.source, size)))
+            .collect()
     } else if snapshot.offer.tables.iter().any(unforeseen) || snapshot.offer.tables.len() != stored.tables.len() {
         return Err(Fault::Restart("the source's tables changed before the snapshot".into()));
     } else {
@@ -196,8 +198,12 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
     };
     let targets =
         Target::load(client, &sources.iter().map(|(table, _)| &table.name).collect::<Vec<_>>(), Vec::new()).await?;
-    let (filled, mut feeders) = (stored.filled(&snapshot.offer.tables), BTreeMap::<&Name, usize>::new());
-    snapshot.offer.tables.iter().for_each(|table| *feeders.entry(&table.name).or_default() += 1);
+    // For each family: how many it has, and whether one is copied already.
+    let mut families = BTreeMap::<_, (usize, bool)>::new();
+    for own in stored.tables.values() {
+        let family = families.entry(emptying::family(&own.source)).or_default();
+        *family = (family.0 + 1, family.1 || own.snapshot.is_some());
+    }
     let ids = quote::ids(targets.iter().flatten().map(|target| target.table.id));
     let unchecked: BTreeMap<u32, [String; 2]> = client.json(include_str!("unchecked.sql"), &[&ids]).await?;
     let (mut loads, mut to_empty) = (Vec::new(), Vec::new());
@@ -209,7 +215,8 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
             statements += &stored::put_table(&link, &StoredTable::copied(source, snapshot.position, behind));
             continue;
         }
-        let own = &stored.tables[&source.linked_id()];
+        let (own, (feeders, filled)) =
+            (&stored.tables[&source.linked_id()], families.get(&emptying::family(source)).copied().unwrap_or_default());
         let replaces = rule == CopyRule::Replace || own.loading;
         let empties = match source.mode() {
             Mode::Mirror => replaces,
@@ -218,15 +225,12 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
         };
         // A table that holds other rows cannot be emptied after a kill, and nor can what a routine has added be taken back.
         let is_edited = source.mapped.as_ref().is_some_and(|mapped| mapped.routine.is_some());
-        let whole = rule == CopyRule::Append
-            || source.mode() != Mode::Mirror
-            || feeders.get(&source.name) > Some(&1)
-            || is_edited;
+        let whole = rule == CopyRule::Append || source.mode() != Mode::Mirror || feeders > 1 || is_edited;
         // A table that is in use keeps its old rows until the new ones commit.
-        let swaps = empties && own.due.is_some() && feeders.get(&source.name).is_none_or(|count| *count == 1);
+        let swaps = empties && own.due.is_some() && feeders == 1;
         let record = StoredTable { source: Table::clone(source), loading: empties || !whole, ..own.clone() };
         statements += &stored::put_table(&link, &record);
-        to_empty.extend((empties && !swaps && !filled.contains(&source.name)).then_some((*source, target)));
+        to_empty.extend((empties && !swaps && !filled).then_some((*source, target)));
         let mut around = unchecked.get(&target.table.id).cloned().unwrap_or_default();
         around[0].extend(swaps.then(|| emptying::unseen(&link, source, target)));
         loads.push(Load { source, size: **size, target, whole: whole || !around[0].is_empty(), around });
@@ -236,7 +240,8 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
     let analyses: Vec<_> =
         analyses.into_iter().filter(|step| !stored.steps.values().any(|known| known == step)).collect();
     let record = format!(
-        "UPDATE syncline.target_links SET position = '{position}' WHERE link = {} AND position IS NULL;",
+        "UPDATE syncline.target_links SET position = '{position}', object_edition = {} WHERE link = {} AND position IS NULL;",
+        snapshot.offer.object_edition,
         quote::literal(&link)
     );
     client.value(sequences::SET, &[&sequences::argument(&snapshot.sequences)]).await?;

@@ -6,5 +6,5 @@ WITH RECURSIVE above (own, id) AS (
 SELECT coalesce(json_object_agg(own, json_build_array(lifting, restoring)), '{}')::text FROM (
     SELECT own, string_agg(format('ALTER TABLE %s DROP CONSTRAINT %I;', conrelid::regclass, conname), '' ORDER BY conrelid),
            string_agg(format('ALTER TABLE %s ADD CONSTRAINT %I %s;', conrelid::regclass, conname, pg_get_constraintdef(k.oid)), '')
-    FROM above JOIN pg_constraint k ON conrelid = id WHERE contype = 'c' AND NOT convalidated AND coninhcount = 0 GROUP BY own
+    FROM above JOIN pg_constraint k ON conrelid = id WHERE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0 GROUP BY own
 ) AS tables (own, lifting, restoring)

@@ -1,10 +1,10 @@
 //! Bringing a table's columns in line. A merge or history table also holds rows that the source's change did not touch,
 //! so there a column is never made stricter, and stays for as long as anything may need it.
 
-use syncline_common::Result;
 use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::{Column, Filled, Table};
 use syncline_common::pg::{Sql, quote};
+use syncline_common::{Fault, Result};
 
 use super::{Editor, rules};
 use crate::target::emptying;
@@ -32,7 +32,14 @@ pub async fn rename_and_drop(
             Some(new) if new.name == old.name => continue,
             Some(new) if now.mode() == Mode::Merge => {
                 let (new_name, declared) = (quote::name(&new.name), &own.declared);
-                let moving = emptying::own_condition(now).unwrap_or_else(|| format!("{new_name} IS NULL"));
+                let change = || {
+                    format!(
+                        "had a column renamed to {}, in rows that no constant tells from other sources',",
+                        quote::shown(&new.name)
+                    )
+                };
+                let moving = emptying::own_condition(now)
+                    .ok_or_else(|| Fault::SchemaChanged { table: now.name.to_string(), change: change() })?;
                 let sql = format!(
                     "ALTER TABLE {table} ADD IF NOT EXISTS {new_name} {declared}; UPDATE {table} AS t SET {new_name} = {name} WHERE {moving}"
                 );
@@ -48,6 +55,8 @@ pub async fn rename_and_drop(
             None => {}
         }
         let stays = match now.mode() {
+            // What a child inherits under this name is its parent's to drop, and may be a new column.
+            Mode::Mirror if is_inherited(editor, actual, own).await? => continue,
             Mode::Mirror => old.number < 0,
             Mode::Merge => old.number < 0 || is_fed_by_others(editor, actual, now, &old.name).await?,
             Mode::History => true,
@@ -59,6 +68,28 @@ pub async fn rename_and_drop(
         }
     }
     Ok(())
+}
+
+/// Whether a table that is left alone has values under the name of a column that the source has just added empty.
+pub async fn hold_old_values(
+    editor: &mut Editor<'_, impl Sql>,
+    actual: &Table,
+    before: &Table,
+    now: &Table,
+) -> Result<bool> {
+    let empty = rules::added(before, now)
+        .filter(|column| now.mode() == Mode::Mirror && !column.generated() && now.design_of(column).backfill.is_none());
+    let names = quote::join(empty.map(|column| quote::name(&column.name)), ", ");
+    let sql = format!("SELECT 'row' FROM {} WHERE num_nonnulls({names}) > 0 LIMIT 1", actual.only());
+    Ok(!names.is_empty() && editor.session.value(&sql, &[]).await?.is_some())
+}
+
+async fn is_inherited(editor: &mut Editor<'_, impl Sql>, actual: &Table, own: &Column) -> Result<bool> {
+    let sql = format!(
+        "SELECT (attinhcount > 0)::text FROM pg_attribute WHERE (attrelid, attnum) = ({}, {})",
+        actual.id, own.number
+    );
+    Ok(editor.session.json::<Option<bool>>(&sql, &[]).await?.unwrap_or_default())
 }
 
 async fn is_fed_by_others(
@@ -96,8 +127,8 @@ pub async fn retype_and_add(
             {
                 editor.wish(shown(now, column), &format!("{altering} DROP IDENTITY IF EXISTS")).await?;
             } else if old.type_id != column.type_id
-                && before.design_of(old).expression != design.expression
-                && actual.design_of(own).expression != design.expression
+                && before.design_of(old).expression.is_some()
+                && own.declared != column.declared
             {
                 editor.wish(shown(now, column), &format!("{altering} DROP DEFAULT")).await?;
             }
@@ -106,12 +137,11 @@ pub async fn retype_and_add(
         }
         let changed = match old {
             Some(old) => {
-                (old.type_id, old.modifier, &before.design_of(old).collation)
-                    != (column.type_id, column.modifier, &design.collation)
+                (old.type_id, old.modifier, &old.collation) != (column.type_id, column.modifier, &column.collation)
             }
             None => now.mode() == Mode::History && column.number > 0,
         };
-        if changed && actual.type_of(own) != now.type_of(column) {
+        if changed && own.full_type() != column.full_type() {
             refill |= retype(editor, actual, now, column, rewritten).await?;
         }
     }
@@ -119,16 +149,11 @@ pub async fn retype_and_add(
         if actual.column(&column.name).is_none() {
             add(editor, actual, now, column, rewritten).await?;
         }
-        if let (Mode::Merge, Some(value)) = (now.mode(), &now.design_of(column).backfill) {
+        if let (Mode::Merge, Some(value), Some(own_rows)) =
+            (now.mode(), &now.design_of(column).backfill, emptying::own_condition(now))
+        {
             let (table, name, value) = (now.name.sql(), quote::name(&column.name), quote::literal(value));
-            match emptying::own_condition(now) {
-                Some(own_rows) => {
-                    editor
-                        .must(&now.name, &format!("UPDATE {table} AS t SET {name} = {value} WHERE {own_rows}"))
-                        .await?
-                }
-                None => refill = true,
-            }
+            editor.must(&now.name, &format!("UPDATE {table} AS t SET {name} = {value} WHERE {own_rows}")).await?;
         }
     }
     Ok(refill)
@@ -144,11 +169,9 @@ async fn retype(
 ) -> Result<bool> {
     let (altering, name) = (altering(now, &column.name), quote::name(&column.name));
     let wanted = match now.mode() {
-        Mode::Mirror => now.type_of(column),
+        Mode::Mirror => column.full_type(),
         // With no length or scale, nothing that is there already is rounded.
-        _ => {
-            editor.session.value("SELECT format_type($1::regtype, -1)", &[&column.declared]).await?.unwrap_or_default()
-        }
+        _ => column.unbounded.clone(),
     };
     let plainly = format!("{altering} TYPE {wanted}");
     let by_text = format!(
@@ -182,13 +205,17 @@ async fn add(
     let (root, name) = (editor.session.value(&root, &[]).await?.unwrap_or_default(), quote::name(&column.name));
     let (design, required) = (now.design_of(column), if column.not_null { "NOT NULL" } else { "" });
     let filling = match &design.backfill {
+        // With no constant, the rows of all sources get it, also those that are yet to come.
+        Some(value) if now.mode() == Mode::Merge && !emptying::can_tell_apart(now) => {
+            format!("DEFAULT {}", quote::literal(value))
+        }
         _ if now.mode() != Mode::Mirror => String::new(),
         _ if column.generated() || design.identity.is_some() || rewritten => now.filling_of(column).unwrap_or_default(),
         Some(value) => format!("DEFAULT {} {required}", quote::literal(value)),
         None => "DEFAULT NULL".into(),
     };
     let outcome = editor
-        .insist(actual.id, &format!("ALTER TABLE {root} ADD {name} {} {filling}", now.type_of(column)), rewritten)
+        .insist(actual.id, &format!("ALTER TABLE {root} ADD {name} {} {filling}", column.full_type()), rewritten)
         .await?;
     outcome.map_err(|refusal| editor.stop(&now.name, refusal))
 }
@@ -199,6 +226,7 @@ pub async fn fill(
     actual: &Table,
     before: Option<&Table>,
     now: &Table,
+    rewritten: bool,
 ) -> Result<()> {
     for column in &now.columns {
         let Some(own) = actual.column(&column.name) else { continue };
@@ -213,11 +241,12 @@ pub async fn fill(
             if !column.not_null {
                 editor.wish(&shown, &format!("{altering} DROP NOT NULL")).await?;
             } else if now.mode() == Mode::Mirror {
-                let outcome = editor.insist(actual.id, &format!("{altering} SET NOT NULL"), false).await?;
+                let outcome = editor.insist(actual.id, &format!("{altering} SET NOT NULL"), rewritten).await?;
                 editor.note(&shown, outcome).await?;
             }
         }
-        if there.expression != design.expression
+        if now.mode() == Mode::Mirror
+            && there.expression != design.expression
             && old.is_none_or(|(was, old)| old.expression != design.expression || was.type_id != column.type_id)
         {
             match &design.expression {

@@ -26,7 +26,7 @@ use syncline_common::{Fault, Position, Result};
 pub use self::editor::{Editor, Manner, Remains};
 pub use self::table::create;
 use crate::target::emptying;
-use crate::target::stored::{self, StoredTable, is_loading};
+use crate::target::stored::{self, StoredTable, UNTIL_TOLD, is_loading};
 use crate::target::table::Target;
 
 /// A change to the link's record of a table. None forgets it.
@@ -38,47 +38,67 @@ pub struct Alteration {
     pub commit: Position,
 }
 
-/// Acts on an event, and stores what becomes of its table. One that is left pending is to be copied once import has reached `due`.
+/// Acts on an event, and stores what becomes of its tables. One that is left pending is to be copied once import has reached `due`.
 pub async fn follow(
+    editor: &mut Editor<'_, impl Sql>,
+    alteration: &Alteration,
+    due: Position,
+) -> Result<Vec<Amendment>> {
+    if !rules::concerns(editor.tables, &alteration.event, alteration.commit) {
+        return Ok(Vec::new());
+    }
+    let amendments = act(editor, alteration, due).await?;
+    for (id, record) in &amendments {
+        let sql = record
+            .as_ref()
+            .map_or_else(|| stored::forget_table(editor.link, *id), |record| stored::put_table(editor.link, record));
+        editor.session.run(&sql).await?;
+    }
+    Ok(amendments)
+}
+
+async fn act(
     editor: &mut Editor<'_, impl Sql>,
     Alteration { event, commit }: &Alteration,
     due: Position,
-) -> Result<Option<Amendment>> {
+) -> Result<Vec<Amendment>> {
     let own = event.table().and_then(|id| editor.tables.get(&id));
-    if !rules::concerns(editor.tables, event, *commit) {
-        return Ok(None);
-    }
-    let record = match event {
-        Event::Object { before, now } => return objects::change(editor, before.as_deref(), now).await.map(|()| None),
-        Event::Removed(objects) => return objects::remove(editor, objects).await.map(|()| None),
-        Event::Defined(description) if description.table.partitioned => {
-            return parent(editor, description).await.map(|()| None);
+    let mut amendments = Vec::new();
+    match event {
+        Event::Object { before, now, edition } => {
+            objects::change(editor, before.as_deref(), now).await?;
+            if let Some(edition) = edition {
+                let sql = format!(
+                    "UPDATE syncline.target_links SET object_edition = greatest(object_edition, {edition}) WHERE link = $1"
+                );
+                editor.session.value(&sql, &[editor.link]).await?;
+                let waiting = editor.tables.iter().filter(|(_, own)| own.due == Some(UNTIL_TOLD));
+                amendments.extend(waiting.map(|(id, own)| (*id, Some(StoredTable { due: Some(due), ..own.clone() }))));
+            }
         }
+        Event::Removed(objects) => objects::remove(editor, objects).await?,
+        Event::Defined(description) if description.table.partitioned => parent(editor, description).await?,
         Event::Defined(description) => {
             let record = match own.filter(|own| own.is_ours()) {
                 Some(own) => changed(editor, own, description).await?,
                 None => appeared(editor, description, *commit).await?,
             };
-            rules::schedule(record, *commit, due)
+            amendments.push((description.table.linked_id(), rules::schedule(record, *commit, due)));
         }
-        Event::Dropped { found, .. } => {
-            for own in own.into_iter().filter(|own| own.is_ours()) {
+        Event::Dropped { table, found } => {
+            if let Some(own) = own.filter(|own| own.is_ours()) {
                 dropped(editor, own, *found).await?;
             }
-            None
+            amendments.push((*table, None));
         }
-        Event::Unpublished { .. } => match own.filter(|own| own.snapshot.is_some()) {
-            Some(own) => return Err(unfollowable(own, "was taken out of the link's publication".into())),
-            None => return Ok(None),
-        },
-        _ => None,
-    };
-    let Some(id) = event.table() else { return Ok(None) };
-    let sql = record
-        .as_ref()
-        .map_or_else(|| stored::forget_table(editor.link, id), |record| stored::put_table(editor.link, record));
-    editor.session.run(&sql).await?;
-    Ok(Some((id, record)))
+        Event::Unlinked { table } => amendments.push((*table, None)),
+        _ => {
+            if let Some(own) = own.filter(|own| own.snapshot.is_some()) {
+                return Err(unfollowable(own, "was taken out of the link's publication".into()));
+            }
+        }
+    }
+    Ok(amendments)
 }
 
 fn unfollowable(own: &StoredTable, change: String) -> Fault {
@@ -119,7 +139,13 @@ async fn appeared(
 ) -> Result<StoredTable> {
     let now = &description.table;
     let mut record = StoredTable::pending(now, is_loading(editor.tables, now));
-    if editor.manner.carries && editor.find(&now.name).await?.is_none() {
+    let mut actual = editor.find(&now.name).await?;
+    if let Some(unlogged) =
+        actual.as_ref().filter(|actual| editor.manner.carries && actual.design.unlogged && !now.design.unlogged)
+    {
+        actual = if table::make_way(editor, unlogged).await? { None } else { actual };
+    }
+    if editor.manner.carries && actual.is_none() {
         objects::provide(editor, &description.supports).await?;
         (record.target, record.created, record.loading) = (Some(create(editor, now).await?), true, false);
         record.snapshot = (description.occasion == Occasion::Created).then_some(commit);
@@ -153,14 +179,17 @@ async fn changed(
         if rules::missing(&actual, now).next().is_some() {
             return Err(Fault::Mismatch { table: actual.name.to_string(), cause: cause() });
         }
-        refill |= rules::backfill_differs(&actual, before, now);
+        refill |= rules::backfill_differs(&actual, before, now)
+            || rules::renames_a_column(before, now)
+            || columns::hold_old_values(editor, &actual, before, now).await?;
         source.name = actual.name;
     } else if misfit.is_none() && rules::differs(before, now) {
         objects::provide(editor, supports).await?;
         let id = actual.id;
         refill |= table::alter(editor, actual, before, now, refill).await?;
         actual = editor.describe(id).await?.ok_or_else(gone)?;
-        refill |= now.mode() == Mode::Mirror && rules::backfill_differs(&actual, before, now);
+        refill |= (now.mode() == Mode::Mirror || !emptying::can_tell_apart(now))
+            && rules::backfill_differs(&actual, before, now);
     }
     let stays = !refill || now.mode() == Mode::History;
     let (snapshot, loading) =

@@ -1,9 +1,9 @@
-//! Schemas, types, sequences, functions, views and extensions. A failure here is only noted: a table that needs the
-//! object stops the link by itself, and names that note.
+//! Schemas, types, sequences, functions, views and extensions. Most failures here are only noted: a table that needs
+//! the object stops the link by itself, and names that note.
 
-use syncline_common::Result;
 use syncline_common::pg::design::{Member, Object, ObjectKind, schema_creation};
 use syncline_common::pg::{Sql, quote};
+use syncline_common::{Fault, Result};
 
 use super::Editor;
 
@@ -35,7 +35,10 @@ pub async fn provide(editor: &mut Editor<'_, impl Sql>, objects: &[Object]) -> R
             add_labels(editor, object).await?;
         } else if let Some(creation) = &object.creation {
             let schema = object.schema.as_deref().map(schema_creation).unwrap_or_default();
-            editor.wish(shown(object), &format!("{schema} {creation}")).await?;
+            match object.kind {
+                ObjectKind::Enum => with_labels(editor, object, &format!("{schema} {creation}")).await?,
+                _ => editor.wish(shown(object), &format!("{schema} {creation}")).await?,
+            }
         }
     }
     Ok(())
@@ -50,7 +53,8 @@ pub async fn change(editor: &mut Editor<'_, impl Sql>, before: Option<&Object>, 
         return if now.owned { Ok(()) } else { provide(editor, std::slice::from_ref(now)).await };
     };
     let (word, had_it) = (now.kind.word(), exists(editor, before).await?);
-    if before.identity != now.identity && had_it && !exists(editor, now).await? {
+    let moved = now.kind == ObjectKind::Extension && before.schema != now.schema;
+    if had_it && (moved || (before.identity != now.identity && !exists(editor, now).await?)) {
         let sql = match now.schema.as_deref().filter(|_| before.schema != now.schema) {
             Some(schema) => format!(
                 "{} ALTER {word} {} SET SCHEMA {}",
@@ -68,10 +72,22 @@ pub async fn change(editor: &mut Editor<'_, impl Sql>, before: Option<&Object>, 
     if let (ObjectKind::Routine | ObjectKind::View, Some(creation), true) =
         (now.kind, &now.creation, before.creation != now.creation)
     {
-        editor.wish(shown(now), creation).await?;
+        // A view cannot be replaced by one whose columns have other names.
+        if editor.attempt(creation).await?.is_err() {
+            editor.wish(shown(now), &format!("DROP {word} {}; {creation}", now.identity)).await?;
+        }
     }
     for clause in clauses(before, now) {
-        editor.wish(shown(now), &format!("ALTER {word} {} {clause}", now.identity)).await?;
+        let sql = format!("ALTER {word} {} {clause}", now.identity);
+        match now.kind {
+            // Its value may lie outside its new bounds.
+            ObjectKind::Sequence if editor.attempt(&sql).await?.is_err() => {
+                editor.wish(shown(now), &format!("{sql} RESTART")).await?
+            }
+            ObjectKind::Sequence => {}
+            ObjectKind::Composite => editor.wish(shown(now), &format!("{sql} CASCADE")).await?,
+            _ => editor.wish(shown(now), &sql).await?,
+        }
     }
     add_labels(editor, now).await
 }
@@ -115,15 +131,25 @@ async fn add_labels(editor: &mut Editor<'_, impl Sql>, object: &Object) -> Resul
         let place = next.map_or(String::new(), |next| format!("BEFORE {}", quote::literal(&next.name)));
         let sql =
             format!("ALTER TYPE {} ADD VALUE IF NOT EXISTS {} {place}", object.identity, quote::literal(&label.name));
-        // A label cannot be used until it is committed, and a group's round goes on to the transactions that use it.
-        if let Some(context) = &editor.manner.aside
-            && context.server()?.client().await?.run(&format!("SET lock_timeout = '2s'; {sql}")).await.is_ok()
-        {
-            continue;
-        }
-        editor.wish(shown(object), &sql).await?;
+        with_labels(editor, object, &sql).await?;
     }
     Ok(())
+}
+
+/// A label can be used only once it is committed, or in the very transaction that made its type, outside any savepoint.
+/// A group's round goes on to later transactions, so there a second session commits it. Rows will need it, so it must not fail.
+async fn with_labels(editor: &mut Editor<'_, impl Sql>, object: &Object, sql: &str) -> Result<()> {
+    if let Some(context) = &editor.manner.aside
+        && context.server()?.client().await?.run(&format!("SET lock_timeout = '2s'; {sql}")).await.is_ok()
+    {
+        return Ok(());
+    }
+    editor.session.run(sql).await.map_err(|fault| match fault {
+        Fault::Database { ref message, .. } if !fault.passes() => {
+            Fault::Alteration { object: shown(object), cause: message.clone() }
+        }
+        other => other,
+    })
 }
 
 /// What the target still has a use for stays. Each pass frees what the last one's objects depended on.

@@ -1,5 +1,6 @@
 //! Bringing a table's constraints, indexes, triggers and policies in line.
 
+use serde::Deserialize;
 use syncline_common::Result;
 use syncline_common::change::Name;
 use syncline_common::pg::catalog::Table;
@@ -10,6 +11,20 @@ use super::Editor;
 use crate::copy::steps;
 
 const UNCHECKED: &str = " NOT VALID";
+
+/// Whether the current row of `pg_constraint` is on a table that link `$1` feeds, or on one that a first copy makes with no rows.
+pub const IS_THE_LINKS: &str = "(
+    EXISTS (SELECT FROM syncline.target_tables WHERE link = $1 AND (target = conrelid OR target IN (SELECT relid FROM pg_partition_tree(conrelid))))
+    OR (SELECT relpersistence = 'u' OR relkind = 'p' AND (SELECT count(*) FROM pg_partition_tree(oid)) = 1 FROM pg_class WHERE oid = conrelid))";
+
+/// A foreign key that points at a table.
+#[derive(Deserialize)]
+pub struct Referrer {
+    table: u32,
+    name: String,
+    addition: String,
+    is_the_links: bool,
+}
 
 /// The same part in another description of the source's table. A new type has an index built anew, under its old name.
 fn counterpart<'a>(table: &'a Table, part: &Part) -> Option<&'a Part> {
@@ -41,7 +56,13 @@ pub async fn remove(editor: &mut Editor<'_, impl Sql>, actual: &Table, before: &
     Ok(())
 }
 
-pub async fn add(editor: &mut Editor<'_, impl Sql>, actual: &Table, before: &Table, now: &Table) -> Result<()> {
+pub async fn add(
+    editor: &mut Editor<'_, impl Sql>,
+    actual: &Table,
+    before: &Table,
+    now: &Table,
+    rewritten: bool,
+) -> Result<()> {
     let mut parts: Vec<&Part> = now.design.parts.iter().collect();
     parts.sort_by_key(|part| part.kind);
     let has_parents = actual.design.partition_of.is_some() || !actual.design.inherits.is_empty();
@@ -79,10 +100,50 @@ pub async fn add(editor: &mut Editor<'_, impl Sql>, actual: &Table, before: &Tab
             None => part.addition(&now.name),
         };
         if part.kind != PartKind::ForeignKey {
-            let outcome = editor.insist(actual.id, &sql, false).await?;
+            let outcome = editor.insist(actual.id, &sql, rewritten).await?;
             editor.note(shown(now, part), outcome).await?;
         } else if editor.attempt(&sql).await?.is_err() {
             postpone(editor, actual, now, part, found.is_some()).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The foreign keys that may go with a key which is about to be replaced.
+pub async fn referrers(
+    editor: &mut Editor<'_, impl Sql>,
+    actual: &Table,
+    before: &Table,
+    now: &Table,
+) -> Result<Vec<Referrer>> {
+    if before.design.parts.iter().all(|part| part.kind > PartKind::UniqueIndex || now.design.parts.contains(part)) {
+        return Ok(Vec::new());
+    }
+    let sql = format!(
+        "SELECT coalesce(json_agg(json_build_object('table', conrelid::int8, 'name', conname, 'is_the_links', {IS_THE_LINKS},
+             'addition', format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid)))), '[]')::text
+         FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND confrelid = {}",
+        actual.id
+    );
+    let mut found: Vec<Referrer> = editor.session.json(&sql, &[editor.link]).await?;
+    found.retain(|key| key.table != actual.id || now.design.parts.iter().any(|part| part.name == key.name));
+    Ok(found)
+}
+
+/// Puts back those that have gone. One of the link's that has no key to rest on any more is gone on the source too.
+pub async fn restore(editor: &mut Editor<'_, impl Sql>, referrers: Vec<Referrer>) -> Result<()> {
+    for Referrer { table, name, addition, is_the_links } in referrers {
+        let exists = format!("SELECT conname::text FROM pg_constraint WHERE conrelid = {table} AND conname = $1::name");
+        if editor.session.value(&exists, &[&name]).await?.is_some() {
+            continue;
+        }
+        let outcome = editor.attempt(&addition).await?;
+        if outcome.is_err() && editor.attempt(&(addition + UNCHECKED)).await?.is_ok() {
+            editor.later(steps::validation(table, &name)).await?;
+        } else if !is_the_links {
+            editor
+                .note(format!("the key under foreign key {}, which went with it,", quote::shown(&name)), outcome)
+                .await?;
         }
     }
     Ok(())

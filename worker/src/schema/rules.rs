@@ -78,6 +78,10 @@ pub fn backfill_differs(actual: &Table, before: &Table, now: &Table) -> bool {
     })
 }
 
+pub fn renames_a_column(before: &Table, now: &Table) -> bool {
+    now.columns.iter().any(|column| before.counterpart(column).is_some_and(|old| old.name != column.name))
+}
+
 /// The columns that rows of `now` would not find on the target.
 pub fn missing<'a>(actual: &'a Table, now: &'a Table) -> impl Iterator<Item = String> {
     let lacking = now.columns.iter().filter(|column| !column.generated() && actual.column(&column.name).is_none());

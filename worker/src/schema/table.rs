@@ -10,16 +10,30 @@ use super::{Editor, columns, parts};
 
 /// Returns its id on the target.
 pub async fn create(editor: &mut Editor<'_, impl Sql>, now: &Table) -> Result<u32> {
-    editor.must(&now.name, &now.creation()).await?;
-    let actual = editor.find(&now.name).await?.ok_or_else(|| gone(now))?;
-    let id = actual.id;
-    if now.design.partition_of.is_some() {
-        columns::fill(editor, &actual, None, now).await?;
+    let mut bare =
+        Table { design: Design { parts: Vec::new(), inherits: Vec::new(), ..now.design.clone() }, ..now.clone() };
+    for parent in &now.design.inherits {
+        if let Some(found) = editor.find(&parent.name).await? {
+            bare.columns.retain(|column| found.column(&column.name).is_none());
+            bare.design.inherits.push(parent.clone());
+        }
     }
-    let bare =
-        Table { design: Design { partition_of: now.design.partition_of.clone(), ..Design::default() }, ..now.clone() };
-    parts::add(editor, &actual, &bare, now).await?;
-    join_parents(editor, &actual, &bare, now).await.map(|()| id)
+    editor.must(&now.name, &bare.creation()).await?;
+    let actual = editor.find(&now.name).await?.ok_or_else(|| gone(now))?;
+    columns::fill(editor, &actual, None, now, false).await?;
+    parts::add(editor, &actual, &bare, now, false).await.map(|()| actual.id)
+}
+
+/// The first copy makes unlogged tables, and leaves them alone. One that is still empty gives way to the logged table that
+/// the source's has become. Returns whether it has gone.
+pub async fn make_way(editor: &mut Editor<'_, impl Sql>, unlogged: &Table) -> Result<bool> {
+    let table = unlogged.name.sql();
+    if editor.session.value(&format!("SELECT 'row' FROM {table} LIMIT 1"), &[]).await?.is_some() {
+        return Ok(false);
+    } else if editor.attempt(&format!("DROP TABLE {table}")).await?.is_ok() {
+        return Ok(true);
+    }
+    editor.wish(format!("table {}", unlogged.name), &format!("ALTER TABLE {table} SET LOGGED")).await.map(|()| false)
 }
 
 fn gone(table: &Table) -> Fault {
@@ -46,6 +60,7 @@ pub async fn alter(
         actual.name.clone_from(&now.name);
     }
     leave_parents(editor, &actual, before, now).await?;
+    let referrers = parts::referrers(editor, &actual, before, now).await?;
     if now.mode() == Mode::Mirror {
         parts::remove(editor, &actual, before, now).await?;
     }
@@ -53,8 +68,9 @@ pub async fn alter(
     actual = editor.describe(actual.id).await?.ok_or_else(|| gone(now))?;
     let refill = columns::retype_and_add(editor, &actual, before, now, rewritten).await?;
     actual = editor.describe(actual.id).await?.ok_or_else(|| gone(now))?;
-    columns::fill(editor, &actual, Some(before), now).await?;
-    parts::add(editor, &actual, before, now).await?;
+    columns::fill(editor, &actual, Some(before), now, rewritten || refill).await?;
+    parts::add(editor, &actual, before, now, rewritten || refill).await?;
+    parts::restore(editor, referrers).await?;
     join_parents(editor, &actual, before, now).await.map(|()| refill)
 }
 
@@ -115,8 +131,8 @@ pub async fn drop(editor: &mut Editor<'_, impl Sql>, actual: &Table) -> Result<(
     let referrers = format!(
         "SELECT string_agg(format('ALTER TABLE %s DROP CONSTRAINT %I;', conrelid::regclass, conname), '') FROM pg_constraint
          WHERE contype = 'f' AND conparentid = 0 AND (confrelid = {0} OR confrelid IN (SELECT relid FROM pg_partition_ancestors({0})))
-           AND EXISTS (SELECT FROM syncline.target_tables WHERE link = $1 AND (target = conrelid OR target IN (SELECT relid FROM pg_partition_tree(conrelid))))",
-        actual.id
+           AND {1}",
+        actual.id, parts::IS_THE_LINKS
     );
     let referrers = editor.session.value(&referrers, &[editor.link]).await?.unwrap_or_default();
     editor.must(&actual.name, &format!("{referrers} DROP TABLE {}", actual.name.sql())).await

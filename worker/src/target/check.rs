@@ -111,17 +111,13 @@ pub async fn check(
             });
         }
         let again = is_loading(&stored.tables, source) && target.is_some();
-        let keeps_rows = if source.mode() == Mode::Merge {
-            !can_tell_apart(source) && target.as_ref().is_some_and(|target| target.key_for(source).is_none())
-        } else {
-            rule == CopyRule::Append
-        };
+        let keeps_rows = if source.mode() == Mode::Merge { !can_tell_apart(source) } else { rule == CopyRule::Append };
         if again && keeps_rows && source.mode() != Mode::History {
             let problem =
                 format!("table {} must be copied again, and its rows cannot be told from other sources'", source.name);
             unmet.push(Unmet {
                 place: place(source),
-                ..Unmet::with_advice(Side::Target, problem, "Keep its mapping as it was, or map it to another table.")
+                ..Unmet::with_advice(Side::Target, problem, "Drop it on the target, so that each source copies it afresh, or map it to another table. A merge table with a constant avoids this.")
             });
         }
         let ours = again

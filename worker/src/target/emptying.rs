@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use syncline_common::change::Name;
 use syncline_common::conflict::Conflict;
 use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::Table;
@@ -58,6 +59,11 @@ pub fn own_condition(source: &Table) -> Option<String> {
         constants.iter().map(|(name, value)| format!("t.{} = {}", quote::name(name), quote::literal(value))),
         " AND ",
     ))
+}
+
+/// Source tables for which this is equal have rows on the target that cannot be told apart.
+pub fn family(source: &Table) -> (&Name, Option<String>) {
+    (&source.name, own_condition(source).filter(|_| source.mode() == Mode::Merge))
 }
 
 /// As `own_rows`, for one table whose readers go on seeing the rows until the transaction commits.

@@ -38,7 +38,10 @@ pub async fn unmet(
     let tells_rows_apart =
         key.is_some_and(|key| mapped.key.iter().all(|name| key.contains(&name) || mapped.constants.contains_key(name)));
     let columns = quote::join(mapped.key.iter().map(|name| quote::shown(name)), ", ");
-    if !mapped.unique && !tells_rows_apart {
+    if !mapped.unique && mapped.mode == Mode::Merge {
+        // A row that takes another's key for a moment would replace it for good.
+        problems.push(("key", format!("key ({columns}) is not unique at every moment, as a merge table's must be: give those columns a unique index on the source that is not deferrable")));
+    } else if !mapped.unique && !tells_rows_apart {
         problems.push((
             "key",
             format!("key ({columns}) is not unique: give those columns a unique index on the source or on the target"),

@@ -10,7 +10,8 @@ CREATE TABLE syncline.target_links (
   deletes bigint NOT NULL DEFAULT 0,
   truncates bigint NOT NULL DEFAULT 0,
   settled bigint NOT NULL DEFAULT 0,
-  sync_group text,
+      object_edition bigint NOT NULL DEFAULT 0, -- that of the last change to a type or a function
+sync_group text,
     sync_point bigint,
     synced_at timestamptz,
     early pg_lsn[] NOT NULL DEFAULT '{}', -- the commits beyond the position that the sync point includes

@@ -35,7 +35,7 @@ pub struct StoredTable {
     pub target_name: Option<Name>,
 }
 
-/// When a pending table is due that the source has changed since: its next event will say.
+/// When a pending table is due that the source has changed since: its next event will say, or that of a type.
 pub const UNTIL_TOLD: Position = Position(u64::MAX);
 
 impl StoredTable {
@@ -75,6 +75,7 @@ pub fn is_loading(tables: &BTreeMap<TableId, StoredTable>, source: &Table) -> bo
 pub struct Stored {
     pub position: Option<Position>,
     pub sync_point: Option<u64>,
+    pub object_edition: u64,
     pub early: BTreeSet<Position>,
     pub control: Option<Control>,
     pub grouping: Option<Grouping>,

@@ -1,0 +1,60 @@
+-- The several-step recipes of migration tools, each of which has a trap.
+-- @schema
+CREATE TYPE state AS ENUM ('a', 'b');
+CREATE TABLE job (id serial PRIMARY KEY, s state DEFAULT 'a', v int);
+CREATE TABLE plain (id int NOT NULL);
+CREATE UNIQUE INDEX plain_id ON plain (id);
+CREATE TABLE pointer (id int REFERENCES plain (id));
+CREATE TABLE base (id int PRIMARY KEY, c int);
+CREATE TABLE sliced (id int, c int) PARTITION BY LIST (id);
+CREATE TABLE slice PARTITION OF sliced DEFAULT;
+CREATE TABLE doomed (id int PRIMARY KEY);
+CREATE FUNCTION all_doomed() RETURNS SETOF doomed LANGUAGE sql AS 'TABLE doomed';
+CREATE UNLOGGED TABLE staging (id int);
+CREATE TYPE side AS ENUM ('left', 'right');
+CREATE TABLE hand (s side);
+-- @source
+INSERT INTO job (v) VALUES (1), (2);
+INSERT INTO sliced VALUES (1, 1);
+INSERT INTO hand VALUES ('left');
+-- @changes
+ALTER TYPE state RENAME TO old_state;
+CREATE TYPE state AS ENUM ('a', 'c');
+ALTER TABLE job ALTER s DROP DEFAULT, ALTER s TYPE state USING s::text::state, ALTER s SET DEFAULT 'a';
+DROP TYPE old_state;
+ALTER TABLE job ALTER v TYPE int USING v * 100, ADD CHECK (v >= 100);
+ALTER TABLE job ADD wide bigint;
+UPDATE job SET wide = id;
+ALTER TABLE job ALTER wide SET DEFAULT nextval('job_id_seq');
+ALTER SEQUENCE job_id_seq OWNED BY job.wide;
+ALTER TABLE job DROP id;
+ALTER TABLE plain ADD PRIMARY KEY USING INDEX plain_id;
+CREATE TABLE derived (x int) INHERITS (base);
+INSERT INTO derived VALUES (1, 2, 3);
+ALTER TABLE base ALTER id TYPE bigint;
+ALTER TABLE base DROP c, ADD c text;
+ALTER TABLE sliced DROP c, ADD c text;
+DROP TABLE doomed CASCADE;
+ALTER TABLE staging ADD v int;
+INSERT INTO staging VALUES (1, 1);
+ALTER TABLE staging SET LOGGED;
+CREATE PROCEDURE unlog() LANGUAGE plpgsql AS $$ BEGIN ALTER TABLE public."hand" SET UNLOGGED; END $$;
+CALL unlog();
+ALTER TABLE hand SET LOGGED;
+SELECT pg_sleep(0.03);
+BEGIN;
+ALTER TYPE side RENAME VALUE 'left' TO 'x';
+ALTER TYPE side RENAME VALUE 'right' TO 'left';
+ALTER TYPE side RENAME VALUE 'x' TO 'right';
+COMMIT;
+CREATE SCHEMA whole CREATE TABLE t (a int) CREATE VIEW v AS SELECT a FROM t;
+ALTER VIEW whole.v RENAME a TO b;
+-- @check
+SELECT to_jsonb(job) FROM job ORDER BY wide;
+SELECT to_jsonb(derived) FROM derived;
+TABLE sliced;
+TABLE staging;
+TABLE hand;
+SELECT count(b), to_regclass('doomed'), to_regproc('all_doomed'), to_regtype('old_state'), pg_get_serial_sequence('job', 'wide') FROM whole.v;
+SELECT conrelid::regclass::text, conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = 'public'::regnamespace AND contype <> 'n' ORDER BY 1, 2;
+SELECT table_name, column_name, udt_name, is_nullable, column_default FROM information_schema.columns WHERE table_schema = 'public' ORDER BY 1, 2;
