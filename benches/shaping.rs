@@ -96,7 +96,10 @@ fn load(workload: &Workload) -> f64 {
 
 fn main() {
     let rounds = std::env::var("ROUNDS").map_or(ROUNDS, |rounds| rounds.parse().unwrap());
-    for workload in ["bank", "bulk"].map(Workload::read) {
+    let only = std::env::var("WORKLOAD").ok();
+    for workload in
+        ["bank", "bulk"].into_iter().filter(|name| only.as_deref().is_none_or(|only| only == *name)).map(Workload::read)
+    {
         let chosen: Vec<_> = kinds(&workload.name).into_iter().filter(|(kind, _)| is_chosen(kind)).collect();
         let all: Vec<_> =
             [("plain", Vec::new())].into_iter().filter(|_| !chosen.is_empty()).chain(chosen.clone()).collect();

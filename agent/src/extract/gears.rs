@@ -19,7 +19,8 @@ const USUAL_BYTES: u64 = 40 * MIB;
 const IN_MEMORY_BYTES: u64 = 32 * MIB;
 /// Past this, an old open transaction pins the restart point, and the stream is the cheaper way.
 const MAX_REREAD_BYTES: u64 = 512 * MIB;
-/// Ranges with next to nothing in them are inside one huge transaction, or in other databases' log.
+/// Ranges with next to nothing in them, which the restart point does not follow, are inside one huge transaction.
+/// If it does follow, they are other databases' log, which ranges pass quickly.
 const MAX_BARREN_BYTES: u64 = 32 * MIB;
 
 /// Whether ranges pay for a backlog, given how much log lies between the restart point and its start.
@@ -83,7 +84,7 @@ impl Planner {
         self.barren_bytes = if barren { self.barren_bytes + found.log_bytes } else { 0 };
         if found.reread_bytes > MAX_REREAD_BYTES {
             self.setback = Some("an old open transaction makes each range reread too much of the log");
-        } else if self.barren_bytes >= MAX_BARREN_BYTES {
+        } else if self.barren_bytes.min(found.reread_bytes) >= MAX_BARREN_BYTES {
             self.setback = Some("this stretch of the log holds few commits");
         }
     }
@@ -110,6 +111,13 @@ mod tests {
         assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(100 * MIB)));
         planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 600 * MIB });
         assert_eq!(planner.range(Position(1 << 40)), None);
+    }
+
+    #[test]
+    fn another_databases_log_is_passed_by_ranges() {
+        let mut planner = Planner::new(Position(0));
+        planner.observe(Yield { log_bytes: 40 * MIB, message_bytes: 0, reread_bytes: 2 * MIB });
+        assert_eq!(planner.setback, None);
     }
 
     #[test]

@@ -5,7 +5,8 @@ json_build_object(
     'columns', (
         SELECT coalesce(json_agg(json_strip_nulls(json_build_object(
             'number', a.attnum,
-            'expression', (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = c.oid AND adnum = a.attnum),
+            -- A default names no column, and rendering it without its table is much faster if that is wide.
+            'expression', (SELECT pg_get_expr(adbin, CASE WHEN a.attgenerated = '' THEN 0 ELSE adrelid END) FROM pg_attrdef WHERE adrelid = c.oid AND adnum = a.attnum),
             'identity', CASE WHEN a.attidentity <> '' THEN (
                 SELECT format('SEQUENCE NAME %s %s', seqrelid::regclass, {sequence_options})
                 FROM pg_depend JOIN pg_sequence ON seqrelid = objid
