@@ -1,5 +1,5 @@
 //! Mapped, filtered, merge and history tables and routines beside a plain link, and the rate of `queue load`:
-//! `cargo bench --bench shaping`.
+//! `cargo bench --bench shaping`. Arguments choose among the kinds, and `WORKLOAD` and `ROUNDS` shorten it.
 
 use std::path::Path;
 use std::time::Instant;

@@ -5,5 +5,6 @@ pub mod create;
 pub mod notice;
 pub mod recipe;
 pub mod record;
+mod shape;
 
 pub use self::binding::{Binding, Slot};

@@ -12,7 +12,7 @@ use super::plan::{Obstacle, Stuck};
 use super::{Applier, Bounds, Connection};
 use crate::schema::{self, Alteration, Editor, Remains, rules};
 
-/// How long the agent's poll is given to describe a table, once the queue holds nothing more.
+/// How long the agent's poll is given to describe a table.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Applier {

@@ -10,6 +10,7 @@
 //! failing. The transactions before it are then committed, and import stops exactly there.
 
 mod alter;
+mod bounds;
 mod chunk;
 mod connection;
 pub mod copy_text;
@@ -32,7 +33,6 @@ mod write;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -47,9 +47,9 @@ use syncline_common::pg::lease::Lease;
 use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
 use syncline_common::report::Counts;
-use syncline_common::round::Cut;
 use syncline_common::{Fault, Position, Result, Side};
 
+pub use self::bounds::{Applied, Bounds};
 use self::chunk::Feed;
 pub use self::connection::Connection;
 use self::edit::{Added, Edits};
@@ -59,8 +59,7 @@ use self::script::{Cause, Failure, Origin};
 pub use self::settle::Policy;
 use self::settle::Unsettled;
 use self::tables::Tables;
-use crate::routines::Routines;
-use crate::schema::{Alteration, Manner, Remains};
+use crate::schema::Alteration;
 use crate::target::emptying;
 use crate::target::stored::StoredTable;
 
@@ -72,58 +71,6 @@ const LULL: Duration = Duration::from_millis(100);
 const DISTRUST: Duration = Duration::from_secs(10);
 /// How many tables may fail in one batch before all are replayed.
 const FOLD_RETRIES: usize = 3;
-
-/// What one batch may take, and do.
-#[derive(Clone, Default)]
-pub struct Bounds {
-    /// It ends before the transaction that commits here.
-    pub until: Option<Position>,
-    pub transactions: Option<NonZeroU64>,
-    pub changes: Option<NonZeroU64>,
-    pub time: Option<Duration>,
-    /// How old a transaction must be.
-    pub delay: Option<Duration>,
-    pub policy: Policy,
-    /// The commits beyond the position that a group has already imported.
-    pub imported: BTreeSet<Position>,
-    /// It passes over the transactions that this does not cover.
-    pub within: Option<Cut>,
-    /// Whether a merge table has conflicts as any other does.
-    pub strict: bool,
-    /// Whether an event about the schema is a barrier.
-    pub keeps_tables: bool,
-    /// A change of the schema is one if it commits beyond this.
-    pub pauses_after: Option<Position>,
-    pub manner: Manner,
-    /// Whether a copy waits until import has passed what the queue now holds.
-    pub defers_copies: bool,
-    /// The event that is raised in place of a TRUNCATE that might remove other sources' rows.
-    pub on_unsafe_truncate: Option<Code>,
-    pub routines: Option<Arc<Routines>>,
-}
-
-impl Bounds {
-    fn forbids_changes_at(&self, commit: Position) -> bool {
-        self.keeps_tables || self.pauses_after.is_some_and(|allowed| commit > allowed)
-    }
-
-    #[inline]
-    fn passes_over(&self, commit: Position) -> bool {
-        self.imported.contains(&commit) || self.within.as_ref().is_some_and(|cut| !cut.covers(commit))
-    }
-}
-
-pub struct Applied {
-    pub counts: Counts,
-    pub durable: Option<Durable>,
-    /// Whether folding failed.
-    pub replayed: bool,
-    /// Whether the next transaction is not for one import group.
-    pub barrier: bool,
-    /// Whether it has followed an event about the schema, and what that has left.
-    pub amended: bool,
-    pub remains: Remains,
-}
 
 /// Why an attempt at a batch was given up.
 enum Setback {

@@ -56,6 +56,8 @@ pub struct Editor<'a, S> {
     pub(super) tables: &'a BTreeMap<TableId, StoredTable>,
     pub(super) manner: &'a Manner,
     pub(super) remains: &'a mut Remains,
+    /// The tables whose rows have given way, by their ids on the target.
+    pub(super) emptied: Vec<u32>,
 }
 
 impl<'a, S: Sql> Editor<'a, S> {
@@ -66,7 +68,7 @@ impl<'a, S: Sql> Editor<'a, S> {
         manner: &'a Manner,
         remains: &'a mut Remains,
     ) -> Self {
-        Self { session, link, tables, manner, remains }
+        Self { session, link, tables, manner, remains, emptied: Vec::new() }
     }
 
     pub(super) async fn describe(&mut self, id: u32) -> Result<Option<Table>> {
@@ -174,12 +176,12 @@ impl<'a, S: Sql> Editor<'a, S> {
             "WITH RECURSIVE below (id, own) AS (
                  VALUES ({table}::oid, true), (pg_partition_root({table}), false)
                  UNION SELECT inhrelid, own FROM below JOIN pg_inherits ON inhparent = id)
-             SELECT string_agg(DISTINCT format('DELETE FROM ONLY %s', id::regclass), ';')
+             SELECT coalesce(json_object_agg(id, format('DELETE FROM ONLY %s;', id::regclass)), '{{}}')::text
              FROM below JOIN json_array_elements($1::json) AS ours ON (ours ->> 0)::oid = id WHERE (ours ->> 1)::bool OR own AND {rewritten}"
         );
-        match self.session.value(&sql, &[&to_json(&ours)]).await? {
-            Some(emptying) => Ok(self.attempt(&emptying).await?.is_ok()),
-            None => Ok(false),
-        }
+        let stale: BTreeMap<u32, String> = self.session.json(&sql, &[&to_json(&ours)]).await?;
+        let emptied = !stale.is_empty() && self.attempt(&quote::join(stale.values(), " ")).await?.is_ok();
+        self.emptied.extend(stale.into_keys().filter(|_| emptied));
+        Ok(emptied)
     }
 }

@@ -14,17 +14,17 @@ mod parts;
 pub mod rules;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use syncline_common::change::{Description, Event, Occasion};
 use syncline_common::definition::rule::Mode;
 use syncline_common::mapped::TableId;
-use syncline_common::pg::catalog::Table;
+use syncline_common::pg::catalog::{self, Table};
 use syncline_common::pg::{Sql, quote};
 use syncline_common::{Fault, Position, Result};
 
 pub use self::editor::{Editor, Manner, Remains};
-pub use self::table::create;
+use self::table::create;
 use crate::target::emptying;
 use crate::target::stored::{self, StoredTable, UNTIL_TOLD, is_loading};
 use crate::target::table::Target;
@@ -47,7 +47,16 @@ pub async fn follow(
     if !rules::concerns(editor.tables, &alteration.event, alteration.commit) {
         return Ok(Vec::new());
     }
-    let amendments = act(editor, alteration, due).await?;
+    let mut amendments = act(editor, alteration, due).await?;
+    // Whatever has been emptied must be copied, also if no event of its own were to say so.
+    let is_other = |id: &TableId| !editor.emptied.is_empty() && Some(*id) != alteration.event.table();
+    for (id, own) in editor
+        .tables
+        .iter()
+        .filter(|(id, own)| is_other(id) && own.target.is_some_and(|id| editor.emptied.contains(&id)))
+    {
+        amendments.push((*id, Some(StoredTable { snapshot: None, loading: true, due: Some(due), ..own.clone() })));
+    }
     for (id, record) in &amendments {
         let sql = record
             .as_ref()
@@ -227,13 +236,11 @@ async fn dropped(editor: &mut Editor<'_, impl Sql>, own: &StoredTable, found: bo
 
 /// Makes the pending tables that the target lacks, such as one that an operator has dropped to have it copied afresh.
 pub async fn create_missing(editor: &mut Editor<'_, impl Sql>, wanted: &[&Table]) -> Result<()> {
-    let found =
-        syncline_common::pg::catalog::find(editor.session, &wanted.iter().map(|table| &table.name).collect::<Vec<_>>())
-            .await?;
-    let mut made = BTreeMap::new();
+    let found = catalog::find(editor.session, &wanted.iter().map(|table| &table.name).collect::<Vec<_>>()).await?;
+    let mut made = BTreeSet::new();
     for (table, _) in wanted.iter().zip(found).filter(|(_, found)| found.is_none()) {
-        if !made.contains_key(&table.name) {
-            made.insert(&table.name, create(editor, table).await?);
+        if made.insert(&table.name) {
+            create(editor, table).await?;
         }
         let record = StoredTable { created: true, ..StoredTable::pending(table, false) };
         editor.session.run(&stored::put_table(editor.link, &record)).await?;
