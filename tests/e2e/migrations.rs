@@ -43,7 +43,8 @@ impl Model {
                 ];
                 format!("ALTER TABLE {table} ADD {name} {}", kinds[random.random_range(0..kinds.len())])
             }
-            3 => take(random, &mut self.columns).map(|(table, column)| format!("ALTER TABLE {table} DROP {column}"))?,
+            3 => take(random, &mut self.columns)
+                .map(|(table, column)| format!("ALTER TABLE {table} DROP {column} CASCADE"))?,
             4 => {
                 let (table, column) = take(random, &mut self.columns)?;
                 self.columns.push((table, name.clone()));

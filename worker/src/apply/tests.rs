@@ -199,11 +199,19 @@ async fn prepare(server: &Server, client: &mut Client, tampering: &str, queue: &
         .run(&format!("{} {tampering}; UPDATE syncline.target_links SET position = '0/1'", refill.concat()))
         .await
         .unwrap();
-    let table = |(id, (name, ..)): (u32, (&str, &str, bool))| {
-        let source = catalog::Table { id, name: Name::new("public", name), ..Default::default() };
+    let names = TABLES.map(|(name, ..)| Name::new("public", name));
+    let described = catalog::describe_named(client, &names.each_ref()).await.unwrap();
+    let table = |(id, source): (u32, catalog::Table)| {
+        // On the source, every column is an integer.
+        let columns = source
+            .columns
+            .iter()
+            .map(|column| catalog::Column { type_id: 23, modifier: -1, ..column.clone() })
+            .collect();
+        let source = catalog::Table { id, columns, ..source };
         (id.into(), StoredTable { source, snapshot: Some(Position(1)), ..Default::default() })
     };
-    let tables: BTreeMap<_, _> = (0..).zip(TABLES).map(table).collect();
+    let tables: BTreeMap<_, _> = (0..).zip(described.into_iter().flatten()).map(table).collect();
     let connection = Connection::new(server.wire().await.unwrap()).await.unwrap();
     (connection, Applier::new(lease(), tables, queue.clone(), Position(1)).unwrap())
 }
