@@ -11,6 +11,10 @@ use crate::definition::rule::{Condition, Mode};
 /// A mapping that would give other rows has another number, so its table is copied again.
 pub type TableId = u64;
 
+pub fn table_id(object: u32, variant: u32) -> TableId {
+    TableId::from(object) | TableId::from(variant) << 32
+}
+
 pub fn object_id(table: TableId) -> u32 {
     table as u32
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use syncline_common::definition::rule::Mode;
-use syncline_common::mapped::TableId;
+use syncline_common::mapped::{TableId, table_id};
 use syncline_common::pg::catalog::{Column, Filled, Table};
 use syncline_common::pg::design::{ColumnDesign, Design, Part, PartKind};
 use syncline_common::pg::quote;
@@ -99,7 +99,7 @@ impl Binding {
     }
 
     pub fn id_of(&self, table: u32) -> TableId {
-        TableId::from(table) | TableId::from(self.mapped.variant) << 32
+        table_id(table, self.mapped.variant)
     }
 
     /// A column that it needs by name, and that the table no longer has.

@@ -96,9 +96,9 @@ impl Inventory {
     }
 
     /// Each linked table as its worker is told of it, once for each target table. Designs are those that the stream has carried.
-    async fn describe(&self, session: &mut impl Sql) -> Result<Vec<Table>> {
+    async fn describe(&self, session: &mut impl Sql, has_records: bool) -> Result<Vec<Table>> {
         let mut tables = catalog::describe(session, self.tables().map(|table| table.id).collect::<Vec<_>>()).await?;
-        if record::is_readable(session).await? {
+        if has_records {
             let sql = "SELECT coalesce(json_object_agg(id, known -> 'design' || jsonb_build_object('edition', edition, 'refilled', refilled)), '{}')::text
                 FROM syncline.source_tables WHERE link = $1";
             let mut designs: BTreeMap<u32, Design> = session.json(sql, &[&self.link]).await?;
@@ -156,11 +156,12 @@ impl Inventory {
     }
 
     pub async fn offer(&self, session: &mut impl Sql, facts: Facts) -> Result<Offer> {
-        let tables = self.describe(session).await?;
+        let has_records = record::is_readable(session).await?;
+        let tables = self.describe(session, has_records).await?;
         let types: Vec<u32> = tables.iter().flat_map(|table| &table.columns).map(|column| column.type_id).collect();
         let (types, sequences) = (Types::load(session, types).await?, self.sequences());
         let mut object_edition = 0;
-        if record::is_readable(session).await? {
+        if has_records {
             object_edition = session
                 .json(
                     "SELECT coalesce(max(edition), 0)::text FROM syncline.source_objects WHERE link = $1",

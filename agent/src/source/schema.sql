@@ -33,7 +33,7 @@ CREATE TABLE syncline.rewrites (
     PRIMARY KEY (link, id, entry)
 );
 
--- The same for other objects, by their catalogs.
+-- Each other object as the stream last described it, by its catalog.
 CREATE TABLE syncline.source_objects (
     link text REFERENCES syncline.source_links ON DELETE CASCADE,
     class oid,

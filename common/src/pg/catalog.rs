@@ -7,7 +7,7 @@ use super::{Sql, quote, to_json};
 use crate::Result;
 use crate::change::Name;
 use crate::definition::rule::Mode;
-use crate::mapped::{Mapped, TableId};
+use crate::mapped::{Mapped, TableId, table_id};
 
 /// Where a column's values come from when a statement names none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +77,7 @@ pub struct Table {
 
 impl Table {
     pub fn linked_id(&self) -> TableId {
-        TableId::from(self.id) | self.mapped.as_ref().map_or(0, |mapped| TableId::from(mapped.variant) << 32)
+        table_id(self.id, self.mapped.as_ref().map_or(0, |mapped| mapped.variant))
     }
 
     pub fn mode(&self) -> Mode {

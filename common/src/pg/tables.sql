@@ -9,7 +9,8 @@ SELECT coalesce(json_agg(json_build_object(
       UNION SELECT inhparent, i.xmin::text FROM above JOIN pg_inherits i ON inhrelid = id)
     SELECT coalesce(string_agg(id || ':' || version, ' ' ORDER BY id), '') FROM above),
   'forces_row_security', c.relrowsecurity AND c.relforcerowsecurity,
-  'file', c.relfilenode::int8,    'design', {design},
+  'file', c.relfilenode::int8,
+  'design', {design},
 
   'toast', nullif(c.reltoastrelid, 0)::int8,
   'columns', (

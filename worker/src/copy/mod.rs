@@ -52,16 +52,12 @@ fn begin_step(shared: &Shared, step: &str) {
     advance(shared, |copy| copy.step = step.into());
 }
 
-fn has_pending_tables(stored: &Stored) -> bool {
-    stored.position.is_none() || stored.due().next().is_some()
-}
-
 /// Checks the target, and creates and records the tables that are to be copied.
 pub async fn prepare(shared: &Shared, mut stored: Stored) -> Result<Stored> {
     let context = &*shared.context;
     let mut client = create::connect(context).await?;
     let mut offer: Option<Offer> = None;
-    if has_pending_tables(&stored) {
+    if stored.needs_rows() {
         offer = Some(shared.ask(ToAgent::Describe(stored.position.unwrap_or_default())).await?);
     }
     // Links that feed one database would otherwise all find the same table missing, or unclaimed.
@@ -81,7 +77,7 @@ pub async fn prepare(shared: &Shared, mut stored: Stored) -> Result<Stored> {
 pub async fn fill(shared: &Shared, stored: &Stored, behind: bool) -> Result<()> {
     let context = &*shared.context;
     let mut client = create::connect(context).await?;
-    if has_pending_tables(stored) {
+    if stored.needs_rows() {
         copy_rows(shared, &mut client, stored, behind).await?;
     }
     begin_step(shared, "building indexes");

@@ -168,7 +168,7 @@ async fn changed(
     description: &Description,
 ) -> Result<StoredTable> {
     let Description { table: now, occasion, supports, misfit, .. } = description;
-    let gone = || Fault::Restart(format!("table {} is missing on the target", own.source.name));
+    let gone = || table::gone(&own.source);
     let mut actual = editor.describe(own.target.ok_or_else(gone)?).await?.ok_or_else(gone)?;
     let (before, mut refill) = (&own.source, rules::lacks_rows(&own.source, description));
     if own.snapshot.is_some()
@@ -179,14 +179,10 @@ async fn changed(
     }
     let mut source = now.clone();
     if !editor.manner.carries {
-        let cause = || {
-            format!(
-                "on the target, {}, and the link has ddl = \"ignore\"",
-                quote::join(rules::missing(&actual, now), "; ")
-            )
-        };
-        if rules::missing(&actual, now).next().is_some() {
-            return Err(Fault::Mismatch { table: actual.name.to_string(), cause: cause() });
+        let missing = quote::join(rules::missing(&actual, now), "; ");
+        if !missing.is_empty() {
+            let cause = format!("on the target, {missing}, and the link has ddl = \"ignore\"");
+            return Err(Fault::Mismatch { table: actual.name.to_string(), cause });
         }
         refill |= rules::backfill_differs(&actual, before, now)
             || rules::renames_a_column(before, now)

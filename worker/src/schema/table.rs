@@ -36,7 +36,7 @@ pub async fn make_way(editor: &mut Editor<'_, impl Sql>, unlogged: &Table) -> Re
     editor.wish(format!("table {}", unlogged.name), &format!("ALTER TABLE {table} SET LOGGED")).await.map(|()| false)
 }
 
-fn gone(table: &Table) -> Fault {
+pub fn gone(table: &Table) -> Fault {
     Fault::Restart(format!("table {} is missing on the target", table.name))
 }
 

@@ -120,10 +120,12 @@ impl Stored {
         self.tables.values().filter(|table| table.is_due(self.position.unwrap_or_default()))
     }
 
+    pub fn needs_rows(&self) -> bool {
+        self.position.is_none() || self.due().next().is_some()
+    }
+
     pub fn needs_copy(&self) -> bool {
-        self.position.is_none()
-            || self.due().next().is_some()
-            || self.steps.values().any(|step| step.phase < Phase::Late)
+        self.needs_rows() || self.steps.values().any(|step| step.phase < Phase::Late)
     }
 }
 

@@ -1,6 +1,7 @@
 SELECT json_build_object(
   'position', position,
-  'sync_point', sync_point,    'object_edition', object_edition,
+  'sync_point', sync_point,
+  'object_edition', object_edition,
 
     'early', early,
     'control', control,
