@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use syncline_common::control::{Command, ToCoordinator, ToNode};
+use syncline_common::control::{Command, Found, GroupCommand, ToCoordinator, ToNode};
 use syncline_common::definition::{Definitions, Label};
 use syncline_common::member::{CONTROL_FILE, Member, NODE_FILE, Stored};
-use syncline_common::report::Status;
-use syncline_common::supply::ToAgent;
-use syncline_common::transport::{Contact, Stream};
-use syncline_common::{Fault, Result, folder};
+use syncline_common::report::{LinkState, LinkStatus, Status};
+use syncline_common::transport::Stream;
+use syncline_common::{Fault, Result, Side, folder};
 
 /// Long enough for an election, and for a node that is just starting.
 pub const PATIENCE: Duration = Duration::from_secs(15);
@@ -107,11 +107,47 @@ impl Control {
         }
     }
 
-    /// Sends a request to a link's agent itself, for what is too large to go through the leader.
-    pub async fn open_agent(&mut self, link: &Label, request: ToAgent) -> Result<Stream> {
-        let (agent, link): (Contact, String) =
-            self.call(PATIENCE, &ToCoordinator::FindAgent { link: link.clone() }).await?;
-        self.connect(PATIENCE).await?.1.endpoint().open(&agent, &ToNode::Link { link, request }).await
+    pub async fn find(&mut self, link: &Label, side: Side) -> Result<Found> {
+        self.call(PATIENCE, &ToCoordinator::Find { link: link.clone(), side }).await
+    }
+
+    /// Sends a request to one of a link's nodes itself, for what is too large or too long to go through the leader.
+    pub async fn open(&mut self, link: &Label, side: Side, request: impl Serialize) -> Result<Stream> {
+        let found = self.find(link, side).await?;
+        if found.cut_over.is_some() {
+            return Err(Fault::Refused(format!("link {link} has been cut over")));
+        }
+        self.connect(PATIENCE).await?.1.endpoint().open(&found.node, &ToNode::Link { link: found.id, request }).await
+    }
+
+    pub async fn link_status(&mut self, link: &Label) -> Result<LinkStatus> {
+        let found = self.status().await?.links.into_iter().find(|one| one.name == *link);
+        found.ok_or_else(|| Fault::Usage(format!("there is no link named {link}")))
+    }
+
+    /// Gives a link that has failed another try, with its group if it has one.
+    pub async fn retry(&mut self, link: &Label) -> Result<()> {
+        match self.link_status(link).await? {
+            LinkStatus { state: LinkState::Failed, group: Some(group), .. } => {
+                self.command(Command::Group { group, command: GroupCommand::Start }).await
+            }
+            LinkStatus { state: LinkState::Failed, name, .. } => {
+                self.command(Command::Start { links: vec![name] }).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns what is left to do in a database that was given up.
+    pub async fn drop_link(&mut self, link: &Label, force: bool) -> Result<Vec<String>> {
+        self.call(PATIENCE, &ToCoordinator::Drop { id: rand::random(), link: link.clone(), force }).await
+    }
+
+    /// Ends every request at once, where the nodes would otherwise wait for a timeout.
+    pub async fn hang_up(&mut self) {
+        if let Some((_, member)) = self.connected.take() {
+            member.endpoint().close().await;
+        }
     }
 
     pub async fn members(&mut self, group: &Label) -> Result<Vec<Label>> {
@@ -136,7 +172,7 @@ impl Control {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Copy, clap::Args)]
 pub struct Consent {
     /// Do not ask
     #[arg(long, short)]
@@ -144,6 +180,11 @@ pub struct Consent {
 }
 
 impl Consent {
+    /// As `obtain`, while the command goes on hearing signals.
+    pub async fn obtain_meanwhile(self, what: String) -> Result<()> {
+        syncline_common::blocking(move || self.obtain(&what)).await
+    }
+
     /// Says what is about to happen, and asks whether to go on.
     pub fn obtain(&self, what: &str) -> Result<()> {
         eprintln!("{what}");

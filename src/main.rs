@@ -14,7 +14,8 @@ use syncline_common::identity::Role;
 use syncline_common::{Fault, Result};
 
 use self::commands::{
-    apply, check, conflicts, demo, drop, hds, import, login, node, queue, run, serve, start, status, stop, token, wait,
+    apply, check, conflicts, cutover, demo, drop, hds, import, login, node, queue, recopy, run, serve, start, status,
+    stop, token, verify, wait,
 };
 
 #[global_allocator]
@@ -66,6 +67,12 @@ enum Command {
     Conflicts(conflicts::Options),
     /// Settle that one change, and go on
     Resolve(conflicts::Resolve),
+    /// Compare a link's two sides while they are in use, and mend the rows that differ
+    Verify(verify::Options),
+    /// Copy tables again, while the others go on
+    Recopy(recopy::Options),
+    /// Fence the source's writers, drain the link, and hand over to the target
+    Cutover(cutover::Options),
     /// Read a link's import queue, or carry its changes as files
     #[command(subcommand)]
     Queue(queue::Command),
@@ -120,6 +127,9 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
         Command::Sync(options) => import::sync(options, folder).await,
         Command::Conflicts(options) => conflicts::run(options, folder).await,
         Command::Resolve(options) => conflicts::resolve(options, folder).await,
+        Command::Verify(options) => verify::run(options, folder).await,
+        Command::Recopy(options) => recopy::run(options, folder).await,
+        Command::Cutover(options) => cutover::run(options, folder).await,
         Command::Queue(command) => queue::run(command, folder).await,
         Command::Datareplicator(command) => hds::run(command, folder).await,
         Command::Drop(options) => drop::run(options, folder).await,

@@ -1,11 +1,14 @@
 //! Checking both sides of a link from this process, before anything is stored.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use syncline_common::definition::CopyRule;
 use syncline_common::definition::{Definitions, Label, Link};
 use syncline_common::fault::Unmet;
 use syncline_common::pg::lease::Lease;
+use syncline_common::pg::ownership;
 use syncline_common::pg::{Client, Sql, quote};
 use syncline_common::{Fault, Result, Side};
 
@@ -18,6 +21,8 @@ pub struct Findings {
     pub faults: Vec<Fault>,
     pub unmet: Vec<Unmet>,
     pub notes: Vec<String>,
+    /// What only a cutover needs.
+    pub wishes: Vec<Unmet>,
     pub tables: usize,
     /// For each side that could be reached, a condition that holds in its database and in no other.
     pub is_here: [Option<String>; 2],
@@ -87,6 +92,7 @@ async fn check_sides(
     mut target: Option<Client>,
     findings: &mut Findings,
 ) -> Result<()> {
+    let wishes = matches!(known, Known::ByBothSides) && link.copy != CopyRule::None;
     let id = match (known, &mut source, &mut target) {
         (Known::As(id), ..) => id.into(),
         (Known::ByBothSides, Some(source), Some(target)) => {
@@ -115,6 +121,12 @@ async fn check_sides(
         let found = syncline_worker::check(target, offer.as_ref(), link.copy, &id, routines).await?;
         findings.unmet.extend(found.unmet);
         findings.notes.extend(found.notes);
+        if let Some((source, offer)) = source.as_mut().zip(offer.as_ref()).filter(|_| wishes) {
+            let (linked, mut objects) =
+                (offer.tables.iter().map(|table| table.id).collect::<BTreeSet<_>>(), ownership::objects(source).await?);
+            objects.retain(|object| object.relation.is_some_and(|(id, _)| linked.contains(&id)));
+            findings.wishes = syncline_worker::check_roles(target, &objects).await?;
+        }
         if let Some(offer) = offer.filter(|_| found.missing)
             && let Err(fault) = syncline_agent::programs_for(offer.major).await
         {

@@ -10,7 +10,7 @@ mod source;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -26,11 +26,12 @@ use tokio::sync::{Notify, watch};
 
 use self::files::{export, load};
 pub use self::source::check::{Findings, check};
+use self::source::copier::Copier;
 pub use self::source::dump::programs_for;
 use self::source::fork::{self, Fork};
 use self::source::slot::{self, Reading};
 use self::source::watcher::Watcher;
-use self::source::{dump, setup, snapshot};
+use self::source::{dump, fence, pin, setup, snapshot, survey};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -48,6 +49,11 @@ struct Shared {
     slot_made: Notify,
     /// Held while a queue file is exported or loaded.
     carrying: tokio::sync::Mutex<()>,
+    /// Held during a cutover.
+    fencing: tokio::sync::Mutex<()>,
+    may_be_fenced: AtomicBool,
+    /// A snapshot that waits for the group's next round.
+    opening: Mutex<Option<pin::Opening>>,
     reading: Mutex<Option<Reading>>,
     /// Set while the source is on a timeline that no worker has been taken over to.
     fork: Mutex<Option<Fork>>,
@@ -131,7 +137,7 @@ impl Shared {
             self.note("waiting", reading.awaited.clone());
             *lock(&self.reading) = Some(reading);
             if *self.extracting.borrow() {
-                match watcher.look(self).await {
+                match watcher.look(self).await.and(fence::tidy(self, &mut watcher.client()).await) {
                     // Somebody's lock is no reason to stop reading the log.
                     Err(fault @ (Fault::Database { .. } | Fault::Restart(_))) if fault.passes() => {}
                     Err(fault @ Fault::Database { .. }) => self.note("poll", vec![fault.to_string()]),
@@ -167,6 +173,9 @@ impl Service for Agent {
             carrying,
             reading,
             fork: Mutex::default(),
+            fencing: Default::default(),
+            may_be_fenced: true.into(),
+            opening: Mutex::default(),
             ack,
             marked,
             gear,
@@ -192,7 +201,7 @@ impl Service for Agent {
     fn asker(request: &ToAgent) -> Role {
         match request {
             ToAgent::Mark | ToAgent::Raise { .. } => Role::Coordinator,
-            ToAgent::Export { .. } | ToAgent::Load(_) => Role::Admin,
+            ToAgent::Export { .. } | ToAgent::Load(_) | ToAgent::Fence { .. } => Role::Admin,
             _ => Role::Worker,
         }
     }
@@ -219,7 +228,25 @@ impl Service for Agent {
                 stream.outgoing.send(&dump::schema(&mut shared.watcher().await.client(), context).await?).await
             }
             ToAgent::Snapshot(_) => snapshot::serve(shared, stream).await,
-            ToAgent::Copy { snapshot, position } => snapshot::copy(context, &snapshot, position, stream).await,
+            ToAgent::Copy { snapshot, position } => {
+                let mut copier = Copier::new(context, &snapshot, position).await?;
+                loop {
+                    copier.start(stream.incoming.receive().await?).await?;
+                    copier.send(&mut stream.outgoing).await?;
+                }
+            }
+            ToAgent::Compare { snapshot, position } => {
+                let mut copier = Copier::new(context, &snapshot, position).await?;
+                loop {
+                    copier.ask(stream.incoming.receive().await?).await?;
+                    copier.send(&mut stream.outgoing).await?;
+                }
+            }
+            ToAgent::Pin { in_round } => pin::serve(shared, in_round, stream).await,
+            ToAgent::Survey => {
+                stream.outgoing.send(&survey::take(&mut context.server()?.client().await?, context).await?).await
+            }
+            ToAgent::Fence { limit } => fence::serve(shared, limit, stream).await,
             ToAgent::Follow { after, disk } => send::follow(shared, after, &disk, stream).await,
             ToAgent::Raise { code, command } => {
                 shared.queue().await;
@@ -269,7 +296,7 @@ impl Service for Agent {
         Ok(Examined { unmet: found.unmet, offer: Some(found.offer) })
     }
 
-    async fn undo(context: &Context) -> Result<()> {
-        if context.assignment().definition.source.is_files() { Ok(()) } else { setup::undo(context).await }
+    async fn undo(context: &Context, keeps_fence: bool) -> Result<()> {
+        if context.assignment().definition.source.is_files() { Ok(()) } else { setup::undo(context, keeps_fence).await }
     }
 }

@@ -9,6 +9,7 @@ use syncline_common::transport::Stream;
 use syncline_common::{Fault, Result};
 
 use crate::Shared;
+use crate::source::pin;
 
 const IN_DOUBT: &str =
     "SELECT to_json(ARRAY(SELECT gid FROM pg_prepared_xacts WHERE database = current_database()))::text";
@@ -36,7 +37,11 @@ async fn answer(shared: &Shared, ask: Ask) -> Result<Answer> {
                 Err(fault) if fault.sqlstate() == Some("55P03") => false,
                 outcome => outcome.map(|()| true)?,
             };
-            Ok(Answer::Opened { position: watcher.log_end().await?, looked })
+            let position = match pin::for_round(shared).await {
+                Some(position) => position,
+                None => watcher.log_end().await?,
+            };
+            Ok(Answer::Opened { position, looked })
         }
         Ask::Close => {
             // A transaction leaves this list only after its end has been logged.

@@ -12,7 +12,7 @@ use crate::identity::{Authority, Der, MemberId, Role};
 use crate::round::Membership;
 use crate::supply::Examination;
 use crate::transport::Contact;
-use crate::{Fault, Position};
+use crate::{Fault, Position, Side};
 
 /// Each variant names the type of its answer, if it has one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,9 +44,10 @@ pub enum ToCoordinator {
         link: String,
         origin: String,
     },
-    /// `(Contact, String)`: a link's agent, and the link's id.
-    FindAgent {
+    /// `Found`
+    Find {
         link: Label,
+        side: Side,
     },
     /// `Status`. Any coordinator answers, if need be from what it last knew.
     Status,
@@ -74,6 +75,12 @@ pub enum ToCoordinator {
     Waiting {
         link: Label,
         limit: usize,
+    },
+    /// As a command. `Vec<String>`: what is left to do in a database that is gone, or with `force` cannot be cleaned.
+    Drop {
+        id: u64,
+        link: Label,
+        force: bool,
     },
     /// A command takes effect once, however often its `id` is sent.
     Command {
@@ -119,10 +126,16 @@ pub enum Command {
         link: Label,
         keep: Keep,
     },
-    /// With `force`, a side that cannot be cleaned is left as it is.
-    Drop {
+    /// Defines the link that will lead back. It stands by until `link` is cut over.
+    Reverse {
         link: Label,
-        force: bool,
+        name: Label,
+        definition: Box<Link>,
+    },
+    /// Ends a link whose source is fenced. `at` is where the target's log ended then.
+    CutOver {
+        link: Label,
+        at: Position,
     },
     Drain {
         node: Label,
@@ -204,6 +217,23 @@ pub struct Welcome {
     pub authority: Option<Authority>,
 }
 
+/// What makes a link the way back from a cutover.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reversal {
+    pub of: Label,
+    /// What lies before this in its source's log came from its target. With none, it stands by.
+    pub from: Option<Position>,
+}
+
+/// How a command reaches one side of a link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub node: Contact,
+    pub id: String,
+    pub cut_over: Option<Position>,
+    pub reversal: Option<Reversal>,
+}
+
 /// A link, as one of its two nodes sees it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
@@ -226,7 +256,9 @@ pub struct Assignment {
     pub group: Option<Membership>,
     /// The id of the link whose queue files it loads.
     pub origin: Option<String>,
-    /// The link is being dropped or initialized, so nothing works on it.
+    #[serde(default)]
+    pub reversal: Option<Reversal>,
+    /// The link is being dropped or initialized, or has been cut over, so nothing works on it.
     pub retiring: bool,
 }
 
@@ -271,6 +303,7 @@ pub enum ToNode<R> {
     /// Removes what a retiring link made in this node's database.
     Undo {
         link: String,
+        keeps_fence: bool,
     },
     Link {
         link: String,
@@ -302,7 +335,8 @@ impl std::fmt::Display for Command {
             Command::Resume { link, .. } => write!(f, "resume {link}"),
             Command::Event { link, code } => write!(f, "event {link} {}", code.0),
             Command::Resolve { link, keep } => write!(f, "resolve {link} (keep the {keep:?})"),
-            Command::Drop { link, .. } => write!(f, "drop {link}"),
+            Command::Reverse { link, name, .. } => write!(f, "cutover {link} --reverse, by {name}"),
+            Command::CutOver { link, .. } => write!(f, "cutover {link}"),
             Command::Drain { node, draining } => {
                 write!(f, "node drain {node}{}", if *draining { "" } else { " --cancel" })
             }

@@ -92,6 +92,8 @@ pub enum Fault {
     Unreachable { side: Side, server: String, cause: String },
     #[error("cannot log in to the {side} at {server}: {cause}")]
     Login { side: Side, server: String, cause: String },
+    #[error("cannot log in to the {side} at {server}: {cause}")]
+    NoDatabase { side: Side, server: String, cause: String },
     #[error("lost the connection to the {side}: {cause}")]
     Disconnected { side: Side, cause: String },
     #[error("the {side} says: {message} (SQLSTATE {code})")]
@@ -213,6 +215,11 @@ impl Fault {
         }
     }
 
+    /// Whether a database cannot be reached, or no longer exists.
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Fault::Unreachable { .. } | Fault::NoDatabase { .. })
+    }
+
     pub fn passes(&self) -> bool {
         self.recovery() == Recovery::Retry
     }
@@ -229,6 +236,7 @@ impl Fault {
                 Recovery::Stop
             }
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
+            NoDatabase { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
             QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
             InLink { fault, .. } | InGroup { fault, .. } => fault.recovery(),
@@ -252,17 +260,19 @@ impl Fault {
             Unreachable { .. } | Disconnected { .. } => {
                 "check the host and port, and that the server is running".into()
             }
-            Login { .. } => "check the user, password, database and sslmode, and the server's pg_hba.conf".into(),
+            NoDatabase { .. } => "check the database's name, or create it".into(),
+Login { .. } => "check the user, password, database and sslmode, and the server's pg_hba.conf".into(),
             Database { .. } if self.passes() => return None,
             Database { side, .. } => format!("remove the cause on the {side}, then run {start}"),
             Program { .. } => "install PostgreSQL client programs at least as new as the source where the agent runs, \
                                or create the tables on the target yourself"
                 .into(),
             OtherDatabase(side) => {
-                format!("point the link at its original {side}, or use another --data-dir for other databases")
+                format!("point the link at its original {side}, or use another --data-dir for other databases; if it was restored from before the link began, run `syncline drop {link}` and set the link up again")
             }
             NewerSchema { .. } => "run the release of Syncline that wrote it, or a later one".into(),
-            SlotLost { .. } | PublicationLost(_) | Rewound { .. } | Gap { .. } => afresh,
+            SlotLost { .. } | PublicationLost(_) | Rewound { .. } => afresh,
+Gap { .. } => format!("`syncline verify {link} --repair` mends the rows that differ and goes on, or {afresh}"),
             SchemaChanged { .. } => format!("drop the table on the target and run {start}, which copies it afresh"),
             Alteration { .. } => format!("remove the cause, or make the change on the target yourself, then run {start}"),
             TooLarge { .. } => format!("raise max_change_size in the link's definition, then run {start}"),

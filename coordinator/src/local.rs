@@ -19,6 +19,8 @@ pub struct StoredLink {
     pub established: bool,
     /// Whether `start --init` began this life of it.
     pub initialized: bool,
+    /// The link that a cutover made it the way back for.
+    pub reverses: Option<Label>,
 }
 
 impl Coordinator {
@@ -39,6 +41,7 @@ impl Coordinator {
                     definition: link.definition.clone(),
                     established: link.established,
                     initialized: link.replace,
+                    reverses: link.reversal.as_ref().map(|reversal| reversal.of.clone()),
                 },
             )
         };

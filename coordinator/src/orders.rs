@@ -16,7 +16,7 @@ use crate::commands::{PATIENCE, POLL};
 
 impl Coordinator {
     async fn link_status(&self, name: &Label) -> Result<LinkStatus> {
-        self.confirmed().await?.named(std::slice::from_ref(name))?;
+        self.confirmed().await?.in_service(name)?;
         self.status().await.links.into_iter().find(|link| link.name == *name).ok_or(Fault::NotLeader)
     }
 
@@ -165,6 +165,7 @@ impl Coordinator {
         cluster.refuse_members(&names.iter().filter(|link| !whole(link)).cloned().collect::<Vec<_>>())?;
         for link in status.links.iter().filter(|link| names.is_empty() || names.contains(&link.name)) {
             let (name, Some(stored)) = (&link.name, cluster.links.get(&link.name)) else { continue };
+            cluster.in_service(name)?;
             let refusal = if stored.definition.copy == CopyRule::Append {
                 format!(
                     "appends, so another copy would double its rows: run `syncline drop {name}`, delete its rows on the target, and define it again"

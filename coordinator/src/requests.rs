@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use syncline_common::conflict::Conflicts;
-use syncline_common::control::{ToCoordinator, Welcome, Whereabouts};
+use syncline_common::control::{Found, ToCoordinator, Welcome, Whereabouts};
 use syncline_common::definition::Label;
 use syncline_common::identity::{self, Der, Identity, MemberId, Role};
 use syncline_common::supply::{ToWorker, Waiting};
 use syncline_common::transport::{Handler, Stream};
 use syncline_common::{Fault, Result, Side, unix_seconds};
 
-use crate::cluster::{Link, Member, Operation};
+use crate::cluster::{Link, Member, Operation, role_for};
 use crate::{Coordinator, raft};
 
 const LONGEST_TOKEN: Duration = Duration::from_secs(30 * 86400);
@@ -28,7 +28,8 @@ fn allowed(caller: &Identity, request: &ToCoordinator) -> bool {
         Established { .. } => matches!(caller.role, Role::Worker | Role::Agent),
         Adopt { .. } => caller.role == Role::Agent,
         Status | Definitions => !caller.role.is_node(),
-        FindAgent { .. }
+        Find { .. }
+        | Drop { .. }
         | Examine { .. }
         | Token { .. }
         | Wait { .. }
@@ -90,13 +91,22 @@ impl Handler for Coordinator {
                 self.confirm_seat(caller, &link).await?;
                 to.send(&self.propose(None, Operation::Adopt { link, origin }).await?).await
             }
-            ToCoordinator::FindAgent { link } => {
+            ToCoordinator::Find { link, side } => {
                 let cluster = self.confirmed().await?;
-                let found = &cluster.links[&cluster.named(&[link])?[0]];
-                let agent = cluster
-                    .contact(found.agent.node)
-                    .ok_or_else(|| Fault::Refused("no agent that may serve the link is up".into()))?;
-                to.send(&(agent, &found.id)).await
+                let link = &cluster.links[&cluster.named(&[link])?[0]];
+                let absent = || Fault::Refused(format!("no {} that may serve the link is up", role_for(side)));
+                let Link { id, cut_over, reversal, .. } = link.clone();
+                to.send(&Found {
+                    node: cluster.contact(link.seat(side).node).ok_or_else(absent)?,
+                    id,
+                    cut_over,
+                    reversal,
+                })
+                .await
+            }
+            ToCoordinator::Drop { id, link, force } => {
+                tracing::info!(by = caller.name.as_deref(), "command: drop {link}");
+                to.send(&self.drop_link(id, link, force).await?).await
             }
             ToCoordinator::Status => to.send(&self.status().await).await,
             ToCoordinator::Definitions => to.send(&self.confirmed().await?.definitions()).await,

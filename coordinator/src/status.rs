@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
+use syncline_common::control::Reversal;
 use syncline_common::control::{ToNode, slot_name};
 use syncline_common::definition::Label;
 use syncline_common::identity::MemberId;
@@ -167,9 +168,16 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
     ];
     let slowest =
         waiting.into_iter().filter(|(bytes, _)| *bytes >= Some(CAUGHT_UP_BYTES / 16)).max_by_key(|(bytes, _)| *bytes);
-    let retiring = link
-        .retiring
-        .then(|| format!("it is partly undone: run `syncline drop {name}` or `syncline start {name} --init`"));
+    let phase = match &link.reversal {
+        _ if link.cut_over.is_some() => {
+            Some(format!("it has been cut over, and its source is fenced until `syncline drop {name}`"))
+        }
+        _ if link.retiring => {
+            Some(format!("it is partly undone: run `syncline drop {name}` or `syncline start {name} --init`"))
+        }
+        Some(Reversal { of, from: None }) => Some(format!("it stands by until link {of} is cut over")),
+        _ => None,
+    };
     LinkStatus {
         name: name.clone(),
         state,
@@ -196,6 +204,6 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
         copy: import.copy,
         remedy: fault.as_ref().and_then(|fault| fault.remedy_in(name, group.map(|group| &**group))),
         error: fault.map(|fault| fault.to_string()),
-        notes: [retiring.into_iter().collect(), extraction.notes, import.notes].concat(),
+        notes: [phase.into_iter().collect(), extraction.notes, import.notes].concat(),
     }
 }

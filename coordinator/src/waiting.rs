@@ -53,7 +53,7 @@ impl Coordinator {
         side: Side,
         request: R,
     ) -> Result<T> {
-        self.confirmed().await?.named(std::slice::from_ref(name))?;
+        self.confirmed().await?.in_service(name)?;
         let (began, request) = (tokio::time::Instant::now(), &request);
         self.persist(name, |(link, agent, worker)| async move {
             let outcome = match if side == Side::Source { agent } else { worker } {
@@ -83,7 +83,7 @@ impl Coordinator {
             false => Err(Fault::Refused(format!("{what} {name} is stopped: run `syncline start {option}{name}`"))),
         };
         let link = async |name: &Label| {
-            let link = &cluster.links[name];
+            let link = if names.is_empty() { &cluster.links[name] } else { cluster.in_service(name)? };
             let shown =
                 link.running && !link.retiring && self.persist(name, |situation| self.pass_mark(situation)).await?;
             judge(shown, "link", name, "")

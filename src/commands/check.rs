@@ -1,3 +1,4 @@
+use syncline_common::definition::{Label, Link};
 use syncline_common::pg::quote;
 use syncline_common::{Fault, Result, Side};
 
@@ -12,6 +13,9 @@ pub struct Options {
     /// Print the fixes as one psql script, for a superuser to review and run
     #[arg(long)]
     sql: bool,
+    /// Also check the way back, for `cutover --reverse`
+    #[arg(long)]
+    reverse: bool,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -21,7 +25,16 @@ pub async fn run(options: Options) -> Result<()> {
             "-- Run this with psql, as a superuser, on the source and on the target. Each runs only its own part.",
         );
     }
-    let definitions = options.links.definitions()?;
+    let mut definitions = options.links.definitions()?;
+    let reversible = definitions
+        .links
+        .iter()
+        .filter(|(_, link)| options.reverse && !link.source.is_files() && !link.target.is_files());
+    // Its tables are those that the link is yet to make.
+    let back = |(name, link): (&Label, &Link)| {
+        Some((format!("{name}-back").parse().ok()?, Link { tables: None, exclude: Vec::new(), ..link.reversed() }))
+    };
+    definitions.links.extend(reversible.filter_map(back).collect::<Vec<_>>());
     let of_groups = preflight::check_groups(&definitions).await;
     for name in definitions.links.keys() {
         let mut findings = preflight::check(&definitions, name, Known::ByBothSides, files.routines.as_deref()).await;
@@ -47,8 +60,12 @@ fn report(name: &str, findings: &Findings) -> String {
         0 => format!("ready, with {} table{}", findings.tables, if findings.tables == 1 { "" } else { "s" }),
         _ => "not ready".into(),
     };
-    let lines =
-        findings.unmet.iter().map(ToString::to_string).chain(findings.notes.iter().map(|note| format!("note: {note}")));
+    let lines = findings
+        .unmet
+        .iter()
+        .map(ToString::to_string)
+        .chain(findings.notes.iter().map(|note| format!("note: {note}")))
+        .chain(findings.wishes.iter().map(|wish| format!("note: {wish}")));
     format!("link {name}: {verdict}{}", lines.map(|line| format!("\n  {line}")).collect::<String>())
 }
 
@@ -57,7 +74,7 @@ fn script(name: &str, findings: &Findings) -> String {
     let mut script = String::new();
     for side in [Side::Source, Side::Target] {
         let mut part = String::new();
-        for unmet in findings.unmet.iter().filter(|unmet| unmet.side == side) {
+        for unmet in findings.unmet.iter().chain(&findings.wishes).filter(|unmet| unmet.side == side) {
             part += &comment(&unmet.problem);
             part.extend(unmet.sql.iter().map(|sql| format!("{sql}\n")));
             part.extend(unmet.advice.iter().flat_map(|advice| advice.lines()).map(comment));

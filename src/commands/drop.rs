@@ -13,7 +13,7 @@ use crate::print;
 pub struct Options {
     #[command(flatten)]
     subject: Subject,
-    /// Forget the link even if one of its databases cannot be cleaned up
+    /// Forget the link even if one of its databases is there, and cannot be cleaned up
     #[arg(long, conflicts_with = "group")]
     force: bool,
     #[command(flatten)]
@@ -34,7 +34,7 @@ pub async fn run(Options { subject, force, consent }: Options, folder: &Path) ->
         None => format!(
             "This removes the slot, the publication and the queues of {what}, and gives the source's tables their own \
          replica identities back.\nThe target keeps its tables, and changes that are not yet imported are lost to it. \
-         If the link is in a synchronous group, that is stopped."
+         If the link is in a synchronous group, that is stopped.\nIf it has been cut over, its source takes writes again."
         ),
     })?;
     // The folder of a `run` that has been stopped is served just for this.
@@ -48,10 +48,17 @@ pub async fn run(Options { subject, force, consent }: Options, folder: &Path) ->
     if let Some(cluster) = &mut stopped {
         cluster.serve(Definitions::default(), None).await?;
     }
-    let outcome =
-        Control::new(folder).command(subject.command(GroupCommand::Drop, |link| Command::Drop { link, force })).await;
+    let mut control = Control::new(folder);
+    let outcome = match (subject.group, subject.link) {
+        (Some(group), _) => {
+            control.command(Command::Group { group, command: GroupCommand::Drop }).await.map(|()| Vec::new())
+        }
+        (_, link) => control.drop_link(&link.expect("one of the two is required"), force).await,
+    };
     if let Some(cluster) = stopped {
         cluster.close().await;
     }
-    outcome.map(|()| print::out(format_args!("dropped {what}")))
+    outcome?.iter().for_each(|left| eprintln!("warning: {left}"));
+    print::out(format_args!("dropped {what}"));
+    Ok(())
 }

@@ -3,6 +3,7 @@
 pub mod apply;
 pub mod check;
 pub mod conflicts;
+pub mod cutover;
 pub mod demo;
 pub mod drop;
 pub mod hds;
@@ -10,18 +11,23 @@ pub mod import;
 pub mod login;
 pub mod node;
 pub mod queue;
+pub mod recopy;
 pub mod run;
 pub mod serve;
 pub mod start;
 pub mod status;
 pub mod stop;
 pub mod token;
+pub mod verify;
 pub mod wait;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use syncline_common::control::{Command, GroupCommand};
 use syncline_common::definition::Label;
+use syncline_common::{Fault, Result};
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::control::Control;
 
 /// One link, or one group.
 #[derive(clap::Args)]
@@ -46,6 +52,17 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.map(|(word, _)| word))
         .map(move |given| choices.iter().find(|(word, _)| *word == given).expect("the word is a possible one").1)
+}
+
+/// Runs a command that holds something on a node, and lets go of that at once, however it ends.
+async fn holding(folder: &std::path::Path, work: impl AsyncFnOnce(&mut Control) -> Result<()>) -> Result<()> {
+    let (told_to_stop, mut control) = (told_to_stop(), Control::new(folder));
+    let outcome = tokio::select! {
+        outcome = work(&mut control) => outcome,
+        () = told_to_stop => Err(Fault::Refused("the command was interrupted".into())),
+    };
+    control.hang_up().await;
+    outcome
 }
 
 /// Completes on SIGTERM or SIGINT. Both are caught from this call on.

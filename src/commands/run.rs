@@ -76,7 +76,9 @@ pub async fn serve(
     files: Files,
     show_progress: bool,
 ) -> Result<()> {
-    if let Some(name) = cluster.stored.keys().find(|name| !definitions.links.contains_key(name)) {
+    if let Some((name, _)) =
+        cluster.stored.iter().find(|(name, link)| link.reverses.is_none() && !definitions.links.contains_key(name))
+    {
         let remedy = format!("define it again, run `syncline drop {name}`, or give another --data-dir");
         return Err(Fault::Refused(format!(
             "this data folder also holds link {name}, whose slot keeps the source's log: {remedy}"
@@ -84,6 +86,9 @@ pub async fn serve(
     }
     // This process is the only node that there is.
     definitions.links.values_mut().for_each(|link| (link.agents, link.workers) = Default::default());
+    // A link that was cut over and then dropped is not set up anew, for as long as its way back is there.
+    let (given, ended) = (definitions.clone(), cluster.stored.values().filter_map(|link| link.reverses.as_ref()));
+    ended.filter(|name| !cluster.stored.contains_key(name)).for_each(|name| drop(definitions.links.remove(name)));
     for (name, link) in &definitions.links {
         let stored = cluster.stored.get(name);
         let check = async || {
@@ -117,10 +122,9 @@ pub async fn serve(
     {
         return Err(Fault::Unmet(vec![unmet]).in_link(&member));
     }
-    let (coordinator, mut working) =
-        (cluster.coordinator.clone(), definitions.links.keys().cloned().collect::<Vec<_>>());
-    coordinator.define(definitions.clone()).await?;
-    let mut refused = cluster.serve(definitions, files.routines).await?;
+    let (coordinator, mut working) = (cluster.coordinator.clone(), given.links.keys().cloned().collect::<Vec<_>>());
+    coordinator.define(definitions).await?;
+    let mut refused = cluster.serve(given, files.routines).await?;
     let all_refused = async {
         loop {
             let Some((name, fault)) = refused.recv().await else { return std::future::pending().await };

@@ -152,7 +152,10 @@ fn each_role_may_do_only_its_own_work() {
         assert_fault(caller.ask(&leader, &ToCoordinator::Raft(vec![])), "does not allow that");
         assert_fault(caller.ask(&leader, &ToCoordinator::Definitions), "does not allow that");
         assert_fault(caller.ask(&worker, &ToNode::<()>::Sync(Some(Default::default()))), "does not allow that");
-        assert_fault(caller.ask(&worker, &ToNode::<()>::Undo { link: link.clone() }), "does not allow that");
+        assert_fault(
+            caller.ask(&worker, &ToNode::<()>::Undo { link: link.clone(), keeps_fence: false }),
+            "does not allow that",
+        );
     }
     let describe = ToNode::Link { link: link.clone(), request: ToAgent::Describe(Default::default()) };
     as_worker.ask(&agent, &describe).unwrap();

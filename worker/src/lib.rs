@@ -2,6 +2,8 @@
 
 mod apply;
 mod copy;
+mod cutover;
+mod gate;
 mod group;
 mod import;
 mod inspect;
@@ -10,24 +12,30 @@ mod receive;
 mod routines;
 mod schema;
 mod target;
+mod verify;
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
 use syncline_common::control::ToNode;
 use syncline_common::definition::import::Code;
 use syncline_common::host::{Context, Service};
 use syncline_common::identity::Role;
+use syncline_common::pg::Wire;
 use syncline_common::queue::Queue;
 use syncline_common::report::{Import, LinkState};
+use syncline_common::round::Course;
 use syncline_common::supply::{Examination, Examined, ToAgent, ToWorker};
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side};
 use tokio::sync::watch;
 
 use self::apply::{Applied, Applier, Bounds, Connection};
+pub use self::cutover::rights::check_roles;
+use self::gate::{Gate, Hold};
 pub use self::group::prepared::check_two_phase;
 use self::import::lookahead::Restart;
 use self::progress::Progress;
@@ -44,6 +52,7 @@ struct Shared {
     /// A restart event that was seen between sessions, until one has stored its effect.
     restart: Mutex<Option<Restart>>,
     member: group::Member,
+    gate: Gate,
 }
 
 impl Shared {
@@ -87,9 +96,14 @@ impl Shared {
         bounds: &Bounds,
         act: impl FnOnce(&[Code], Position) -> String,
     ) -> Result<Applied> {
-        let group = applier.group();
+        let (group, position) = (applier.group(), applier.position());
+        let (passage, mut bounds) =
+            (self.gate.pass(|limit| position < limit.position).await, std::borrow::Cow::Borrowed(bounds));
+        if let Some(until) = passage.until {
+            bounds.to_mut().until = Some(bounds.until.map_or(until, |own| own.min(until)));
+        }
         self.progress.send_if_modified(|progress| progress.busy.insert(group, std::time::Instant::now()).is_some());
-        let outcome = applier.batch(connection, bounds, act).await;
+        let outcome = applier.batch(connection, &bounds, act).await;
         // Nobody is woken for this: the caller goes on to publish the position.
         self.progress.send_if_modified(|progress| {
             progress.busy.remove(&group);
@@ -100,6 +114,32 @@ impl Shared {
             false
         });
         outcome
+    }
+
+    /// What has ended the link's work on this node.
+    fn failure(&self) -> Option<Fault> {
+        self.context.failed().now_or_never()
+    }
+
+    /// The link's state, if import is not going on by itself.
+    fn standing(&self) -> Option<LinkState> {
+        let (link, state) = (self.context.assignment(), self.progress.borrow().state);
+        match link.group.as_ref().map(|member| &member.course) {
+            _ if self.failure().is_some() => Some(LinkState::Failed),
+            Some(Course::Running) => None,
+            Some(Course::Paused) => Some(LinkState::Paused),
+            Some(Course::Stopped) => Some(LinkState::Stopped),
+            Some(Course::Failed { .. }) => Some(LinkState::Failed),
+            None => matches!(state, LinkState::Paused | LinkState::Stopped | LinkState::Failed).then_some(state),
+        }
+    }
+
+    /// Makes `wire` the link's only session on the target, for as long as the hold lasts.
+    async fn evict(&self, hold: &Hold<'_>, wire: &mut Wire) -> Result<()> {
+        hold.evict();
+        self.progress
+            .send_if_modified(|progress| (progress.state == LinkState::Importing).then(|| progress.retry()).is_some());
+        self.context.lease().take(wire).await.map(drop)
     }
 
     /// Receives whenever the link is not stopped. May be cancelled.
@@ -142,8 +182,8 @@ impl Service for Worker {
     type Report = Import;
 
     fn new(context: Arc<Context>) -> Self {
-        let (queue, progress, restart, member) = Default::default();
-        Self(Arc::new(Shared { context, queue, progress, restart, member }))
+        let (queue, progress, restart, member, gate) = Default::default();
+        Self(Arc::new(Shared { context, queue, progress, restart, member, gate }))
     }
 
     async fn work(&self) -> Fault {
@@ -163,16 +203,31 @@ impl Service for Worker {
                 }
     }
 
-    fn asker(_: &ToWorker) -> Role {
-        Role::Coordinator
+    fn asker(request: &ToWorker) -> Role {
+        match request {
+            ToWorker::Verify { .. } | ToWorker::Recopy(_) | ToWorker::Cutover => Role::Admin,
+            _ => Role::Coordinator,
+        }
+    }
+
+    fn outlives_failure(request: &ToWorker) -> bool {
+        matches!(request, ToWorker::Verify { .. })
     }
 
     async fn answer(&self, request: ToWorker, stream: &mut Stream) -> Result<()> {
-        let (shared, Stream { incoming, outgoing }) = (&*self.0, stream);
+        let (shared, Stream { incoming, outgoing }) = (&*self.0, &mut *stream);
         match request {
             _ if shared.has_no_target() => {
                 Err(Fault::Refused("the link's target is at another site: do that there".into()))
             }
+            ToWorker::Verify { .. } | ToWorker::Recopy(_) | ToWorker::Cutover
+                if shared.context.assignment().definition.source.is_files() =>
+            {
+                Err(Fault::Refused("the link's source is at another site, and this needs both its databases".into()))
+            }
+            ToWorker::Verify { seed, repairs } => verify::serve(shared, seed, repairs, stream).await,
+            ToWorker::Recopy(patterns) => copy::again::serve(shared, &patterns, stream).await,
+            ToWorker::Cutover => cutover::serve(shared, stream).await,
             ToWorker::Await => outgoing.send(&shared.shown(incoming.receive()).await?).await,
             ToWorker::Conflicts => outgoing.send(&inspect::conflicts(shared).await?).await,
             ToWorker::Waiting { limit } => {
@@ -215,7 +270,7 @@ impl Service for Worker {
         })
     }
 
-    async fn undo(context: &Context) -> Result<()> {
+    async fn undo(context: &Context, _keeps_fence: bool) -> Result<()> {
         if context.assignment().definition.target.is_files() { Ok(()) } else { copy::abandon(context).await }
     }
 }

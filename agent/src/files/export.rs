@@ -17,7 +17,8 @@ use syncline_common::transport::{Outgoing, Stream};
 use syncline_common::{Fault, Position, Result, Side};
 
 use crate::Shared;
-use crate::source::snapshot::{self, Copier};
+use crate::source::copier::Copier;
+use crate::source::snapshot;
 use crate::source::{check, dump};
 
 #[derive(Serialize, Deserialize)]

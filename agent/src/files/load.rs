@@ -72,9 +72,7 @@ pub async fn answer(shared: &Shared, request: ToAgent, stream: &mut Stream) -> R
             std::future::pending().await
         }
         ToAgent::Load(files) => load(shared, &queue, &files, stream).await,
-        ToAgent::Raise { .. } | ToAgent::Export { .. } => {
-            Err(Fault::Refused("the link's source is at another site: do that there".into()))
-        }
+        _ => Err(Fault::Refused("the link's source is at another site: do that there".into())),
     }
 }
 

@@ -179,7 +179,7 @@ fn relations_unmet(inventory: &Inventory, facts: &Facts) -> Vec<Unmet> {
 }
 
 fn notes(settings: &Settings, inventory: &Inventory, link: &Link) -> Vec<String> {
-    let mut notes = inventory.left_out();
+    let mut notes = inventory.left_out(|_| true);
     let keyless: Vec<_> = inventory.tables().filter(|table| !table.identified).collect();
     if !keyless.is_empty() {
         notes.push(format!("tables with no usable key will get REPLICA IDENTITY FULL: {}", some_names(&keyless)));

@@ -89,7 +89,8 @@ async fn run(program: &str, command: &mut Command, input: &[u8]) -> Result<Vec<u
 
 /// Keeps what lies in the schemas that the link's patterns can match, and all that this depends on.
 fn select(mut objects: Vec<SchemaObject>, link: &Link) -> Vec<SchemaObject> {
-    objects.retain(|object| !NEVER.contains(&object.kind.as_str()));
+    let is_fence = |object: &SchemaObject| object.kind == "TRIGGER" && object.tag.contains(" syncline_fence_");
+    objects.retain(|object| !NEVER.contains(&object.kind.as_str()) && !is_fence(object));
     let Some(patterns) = &link.tables else { return objects };
     let mut wanted = BTreeSet::new();
     // An object comes after those that it depends on.

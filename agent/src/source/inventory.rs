@@ -173,7 +173,7 @@ impl Inventory {
     }
 
     /// Names what the link's patterns take in, but the log does not carry.
-    pub fn left_out(&self) -> Vec<String> {
+    pub fn left_out(&self, matters: impl Fn(&Relation) -> bool) -> Vec<String> {
         type Test = fn(&Relation) -> bool;
         let kinds: [(&str, Test); 5] = [
             ("sequences that the link's role may not read", |relation| {
@@ -185,7 +185,11 @@ impl Inventory {
             ("extensions' own tables", |relation| relation.kind == 'r' && relation.of_extension),
         ];
         let note = |(what, test): (&str, Test)| {
-            let found: Vec<_> = self.relations.iter().filter(|relation| relation.covered && test(relation)).collect();
+            let found: Vec<_> = self
+                .relations
+                .iter()
+                .filter(|relation| relation.covered && test(relation) && matters(relation))
+                .collect();
             (!found.is_empty()).then(|| format!("{what} are not replicated: {}", some_names(&found)))
         };
         kinds.into_iter().filter_map(note).collect()

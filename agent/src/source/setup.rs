@@ -7,12 +7,13 @@ use syncline_common::host::Context;
 use syncline_common::pg::{Client, Sql, catalog, quote};
 use syncline_common::{Fault, Result};
 
+use super::fence;
 use super::fork::TIMELINE;
 use super::inventory::{Inventory, Relation, with_identity_tests};
 use super::slot;
 
 /// A request for a strong lock makes the application's statements queue behind it, so it waits only briefly.
-const BRIEF: &str = "300ms";
+pub const BRIEF: &str = "300ms";
 /// Tables per transaction, well within the server's table of locks.
 const TABLES_AT_ONCE: usize = 200;
 /// The functions run in users' sessions too, and must render the catalog the same way in all.
@@ -98,13 +99,16 @@ pub async fn publish(client: &mut Client, inventory: &Inventory, publication: &s
 }
 
 /// Leaves the source as the link found it. Does no harm if it is interrupted and run again.
-pub async fn undo(context: &Context) -> Result<()> {
+pub async fn undo(context: &Context, keeps_fence: bool) -> Result<()> {
     let (mut client, lease, name) =
         (context.server()?.client().await?, context.lease(), slot::name(&context.assignment()));
     let enrolled = lease.take(&mut client).await?;
     let drop_slot =
         "SELECT pg_drop_replication_slot(slot_name)::text FROM pg_replication_slots WHERE slot_name = $1::name";
     client.value(drop_slot, &[&name]).await?;
+    if !keeps_fence && fence::lift(&mut client, &lease).await? {
+        lease.drop_empty_schema(&mut client).await?;
+    }
     if !enrolled {
         return Ok(());
     }

@@ -55,7 +55,7 @@ impl Watcher {
             notices::compare(&mut client, &assignment, known, &inventory, false).await?;
             // A name may now stand for another sequence.
             *seen = Seen { fingerprint, sequences: inventory.sequences(), sent: HashMap::new() };
-            shared.note("left out", inventory.left_out());
+            shared.note("left out", inventory.left_out(|_| true));
         }
         shared.note("server", check::standing_notes(&mut client, &self.context.assignment().id).await?);
         let mut moved = sequences::read(&mut client, self.major, &seen.sequences).await?;

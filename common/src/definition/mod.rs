@@ -229,6 +229,14 @@ impl Link {
         }
     }
 
+    /// The link that carries the target's changes back, with no copy.
+    pub fn reversed(&self) -> Self {
+        let (agents, workers, import, rules) = Default::default();
+        let (source, target, ddl) =
+            (self.target.clone(), self.source.clone(), if self.ddl == Ddl::Pause { Ddl::Apply } else { self.ddl });
+        Self { source, target, copy: CopyRule::None, ddl, agents, workers, import, rules, ..self.clone() }
+    }
+
     pub fn routines(&self) -> std::collections::BTreeSet<&Label> {
         self.rules.iter().filter_map(|rule| rule.routine.as_ref()).collect()
     }

@@ -21,7 +21,7 @@ use tracing::Instrument;
 pub use self::context::Context;
 use crate::codec::Malformed;
 use crate::control::{Assignment, ToNode, View};
-use crate::definition::{Definitions, Label};
+use crate::definition::{Definitions, Label, Link};
 use crate::fault::Recovery;
 use crate::identity::{Identity, Role};
 use crate::member::Member;
@@ -46,6 +46,11 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn work(&self) -> impl Future<Output = Fault> + Send;
     /// Who may make a request. Of agents and workers, only the link's partner may.
     fn asker(request: &Self::Request) -> Role;
+
+    /// Whether a request is answered also once the work has failed.
+    fn outlives_failure(_request: &Self::Request) -> bool {
+        false
+    }
     /// May be cancelled.
     fn answer(&self, request: Self::Request, stream: &mut Stream) -> impl Future<Output = Result<()>> + Send;
     /// Serves the manager of a group that these links are members of, also once they have failed. May be cancelled.
@@ -56,16 +61,33 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn examine(examination: Examination, routines: Option<&Path>) -> impl Future<Output = Result<Examined>> + Send;
 
     /// Removes all that the link made in this side's database, except copied tables.
-    fn undo(context: &Context) -> impl Future<Output = Result<()>> + Send;
+    fn undo(context: &Context, keeps_fence: bool) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// How `syncline run` differs from a node of a cluster.
 #[derive(Clone)]
 pub struct Local {
-    /// The definitions as given, with their passwords. Links that they lack stay idle.
+    /// The definitions as given, with their passwords. Links that they lack stay idle, unless they lead back.
     pub definitions: Definitions,
     /// Told of each link that is refused.
     pub refusals: mpsc::UnboundedSender<(Label, Fault)>,
+}
+
+impl Local {
+    fn serves(&self, link: &Assignment) -> bool {
+        self.definitions.links.contains_key(&link.name)
+            || (link.reversal.is_some() && !self.definitions.links.is_empty())
+    }
+
+    /// Gives each of a link's databases the password that it was given with, on whichever side.
+    fn supply(&self, link: &mut Link) {
+        for database in [&mut link.source, &mut link.target] {
+            let mut given = self.definitions.links.values().flat_map(|link| [&link.source, &link.target]);
+            database.password = given
+                .find(|given| *given == database && given.password.is_some())
+                .and_then(|given| given.password.clone());
+        }
+    }
 }
 
 struct Running<S> {
@@ -176,14 +198,11 @@ impl<S: Service> Host<S> {
         let mut links = lock(&self.links);
         for assignment in &view.links {
             let mut assignment = assignment.clone();
-            let given = self.local.as_ref().map(|local| local.definitions.links.get(&assignment.name));
-            if let Some(Some(given)) = given {
-                assignment.definition.source.password = given.source.password.clone();
-                assignment.definition.target.password = given.target.password.clone();
-            }
+            self.local.iter().for_each(|local| local.supply(&mut assignment.definition));
+            let idle = self.local.as_ref().is_some_and(|local| !local.serves(&assignment));
             match links.get(&assignment.id) {
                 Some(placed) => drop(placed.running.context.assignment.send_replace(Arc::new(assignment))),
-                None => drop(links.insert(assignment.id.clone(), self.start(assignment, matches!(given, Some(None))))),
+                None => drop(links.insert(assignment.id.clone(), self.start(assignment, idle))),
             }
         }
         self.version.send_replace(view.version);
@@ -289,12 +308,12 @@ fn placed_anew() -> Fault {
 
 impl<S: Service> Running<S> {
     async fn answer(&self, request: S::Request, stream: &mut Stream) -> Result<()> {
-        let for_partner = S::asker(&request) == Role::Worker;
+        let (for_partner, outlives_failure) = (S::asker(&request) == Role::Worker, S::outlives_failure(&request));
         let span = tracing::info_span!("link", name = %self.context.assignment().name, side = %S::SIDE);
         tokio::select! {
             biased;
             () = self.ended.cancelled() => Err(placed_anew()),
-            fault = self.context.failed() => Err(match for_partner {
+            fault = self.context.failed(), if !outlives_failure => Err(match for_partner {
                 false => fault,
                 // The partner carries on with what it has, and keeps trying.
                 true => Fault::Peer { peer: self.context.member.name().to_string(), cause: fault.to_string() },
@@ -327,12 +346,13 @@ impl<S: Service> Handler for Host<S> {
                 stream.outgoing.send(&version).await
             }
             ToNode::Converse { links } if leads => self.converse(&links, stream).await,
-            ToNode::Examine(examination) if leads => {
+            ToNode::Examine(mut examination) if leads => {
+                self.local.iter().for_each(|local| local.supply(&mut examination.definition));
                 stream.outgoing.send(&S::examine(*examination, self.routines.as_deref()).await?).await
             }
             ToNode::Report if leads => stream.outgoing.send(&self.reports()).await,
-            ToNode::Undo { link } if leads => {
-                S::undo(&self.find(&link, |link| link.retiring).await?.context).await?;
+            ToNode::Undo { link, keeps_fence } if leads => {
+                S::undo(&self.find(&link, |link| link.retiring).await?.context, keeps_fence).await?;
                 stream.outgoing.send(&()).await
             }
             _ => Err(Fault::Refused(format!("a certificate for the role {} does not allow that", caller.role))),

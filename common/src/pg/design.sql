@@ -48,7 +48,7 @@ json_build_object(
             SELECT 'trigger', oid, tgname,
                    pg_get_triggerdef(oid) || CASE WHEN tgenabled = 'D' THEN format('; ALTER TABLE %s DISABLE TRIGGER %I', c.oid::regclass, tgname) ELSE '' END,
                    tgparentid <> 0
-            FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal
+            FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal AND NOT starts_with(tgname, 'syncline_fence_')
             UNION ALL
             SELECT 'policy', oid, polname, concat(
                        format('CREATE POLICY %I ON %s AS ', polname, c.oid::regclass), CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,

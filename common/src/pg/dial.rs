@@ -84,6 +84,9 @@ impl Server {
     /// Sorts what went wrong during a login into what passes and what does not.
     fn refusal(&self, host: &Host, fault: Fault, hint: Option<String>) -> Fault {
         match (fault.passes(), fault) {
+            (_, Fault::Database { code, message: cause, .. }) if code == "3D000" => {
+                Fault::NoDatabase { side: self.side, server: format!("{}:{}", host.name, host.port), cause }
+            }
             (true, Fault::Database { message: cause, .. } | Fault::Disconnected { cause, .. }) => {
                 self.unreachable(host, cause)
             }

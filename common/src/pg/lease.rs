@@ -30,7 +30,7 @@ impl Lease {
     }
 
     /// The epoch in the link's row, if the database has one.
-    async fn stored_epoch(&self, session: &mut impl Sql) -> Result<Option<u64>> {
+    pub async fn stored_epoch(&self, session: &mut impl Sql) -> Result<Option<u64>> {
         let table = self.table();
         if session.value(&format!("SELECT to_regclass('{table}')::text"), &[]).await?.is_none() {
             return Ok(None);
@@ -88,6 +88,11 @@ impl Lease {
         session.run(&format!("SELECT pg_advisory_lock_shared({LOCK_CLASS}, {})", self.lock_key())).await
     }
 
+    /// The key of the advisory lock that the source's writers share during a cutover.
+    pub fn fence_key(&self) -> String {
+        format!("{LOCK_CLASS}, {}", Self { link: format!("{} at its fence", self.link), ..self.clone() }.lock_key())
+    }
+
     /// Makes this the only session that works for the link's group, whoever holds the lease.
     pub async fn displace(&self, session: &mut impl Sql) -> Result<()> {
         let group = Self { link: format!("{} in its group", self.link), ..self.clone() };
@@ -141,10 +146,14 @@ impl Lease {
         session.run(&format!("DELETE FROM {table} WHERE link = {}", quote::literal(&self.link))).await?;
         if session.value(&format!("SELECT link FROM {table} LIMIT 1"), &[]).await?.is_none() {
             session.run(removal).await?;
-            let drop = "BEGIN DROP SCHEMA syncline; EXCEPTION WHEN dependent_objects_still_exist THEN NULL; END";
-            session.run(&format!("DO $$ {drop} $$")).await?;
+            self.drop_empty_schema(session).await?;
         }
         Ok(())
+    }
+
+    pub async fn drop_empty_schema(&self, session: &mut impl Sql) -> Result<()> {
+        let drop = "DROP SCHEMA IF EXISTS syncline; EXCEPTION WHEN dependent_objects_still_exist THEN NULL;";
+        session.run(&format!("DO $$ BEGIN PERFORM pg_advisory_xact_lock({LOCK_CLASS}, 0); {drop} END $$")).await
     }
 
     /// Waits for other links to finish creating their tables here, and makes them wait until the session ends.

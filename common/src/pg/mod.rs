@@ -5,15 +5,18 @@
 
 pub mod catalog;
 mod client;
+pub mod compare;
 pub mod conninfo;
 pub mod design;
 mod dial;
 pub mod lease;
+pub mod ownership;
 mod passfile;
 pub mod programs;
 pub mod quote;
 pub mod sandbox;
 mod server;
+pub mod snapshot;
 mod tls;
 pub mod types;
 mod wire;

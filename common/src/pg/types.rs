@@ -9,6 +9,11 @@ use crate::Result;
 
 pub const TEXT: u32 = 25;
 pub const TEXT_ARRAY: u32 = 1009;
+/// Object ids below this are the same on every server.
+pub const BUILT_IN: u32 = 10_000;
+/// Types whose values an index can find again by what they print as: the integers, text, varchar, uuid, date, the
+/// timestamps and numeric.
+pub const COMPARABLE: [u32; 10] = [20, 21, 23, 25, 1043, 2950, 1082, 1114, 1184, 1700];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Type {

@@ -16,6 +16,7 @@ use crate::codec::{Fields, Malformed};
 use crate::{Fault, Result, Side};
 
 const READ_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = 256 << 10;
 const MAX_MESSAGE_BYTES: usize = (1 << 30) + 1024;
 
 pub struct Message<'a> {
@@ -98,6 +99,8 @@ pub struct Wire {
     /// A replication connection takes only simple queries.
     replication: bool,
     in_transaction: bool,
+    /// Whether the answer to the last `start` is still to be read by `piece`.
+    answering: bool,
 }
 
 impl Server {
@@ -125,6 +128,7 @@ impl Wire {
             inbox: Inbox::default(),
             replication,
             in_transaction: false,
+            answering: false,
         };
         let parameters = [("user", &*server.user), ("database", &server.database), ("client_encoding", "UTF8")]
             .into_iter()
@@ -239,7 +243,21 @@ impl Wire {
 
     /// Sends a query, and leaves its answer to be taken.
     pub async fn start(&mut self, sql: &str) -> Result<()> {
+        self.answering = true;
         self.send(&encoded(|out| frontend::query(sql, out))?).await
+    }
+
+    /// The next whole rows of the COPY that has been started, until its query has ended.
+    pub async fn piece(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut piece = Vec::with_capacity(2 * PIECE_BYTES);
+        while self.answering && piece.len() < PIECE_BYTES {
+            match self.take()? {
+                Some(message) if message.tag == b'd' => piece.extend_from_slice(message.body),
+                Some(message) => self.answering = message.tag != b'Z',
+                None => drop(self.fill().await?),
+            }
+        }
+        Ok((!piece.is_empty()).then_some(piece))
     }
 
     /// Sends messages that end in one Sync or Query, and reads their answers meanwhile, so that neither side waits

@@ -80,6 +80,8 @@ impl Cluster {
                         running: true,
                         orders,
                         retiring,
+                        cut_over: None,
+                        reversal: None,
                     },
                 );
             }

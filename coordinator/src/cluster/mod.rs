@@ -1,5 +1,6 @@
 //! The cluster's state, and the operations that Raft orders on it. No I/O.
 
+mod cutover;
 mod definitions;
 pub mod group;
 #[cfg(test)]
@@ -8,12 +9,12 @@ pub(crate) mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use syncline_common::control::{Assignment, Order, Stop, View};
+use syncline_common::control::{Assignment, Order, Reversal, Stop, View};
 use syncline_common::definition::{self, Definitions, Label};
 use syncline_common::identity::{Der, MemberId, Role};
 use syncline_common::round::Membership;
 use syncline_common::transport::Contact;
-use syncline_common::{Fault, Result, Side};
+use syncline_common::{Fault, Position, Result, Side};
 
 pub use self::definitions::Steering;
 use self::group::{Decision, Group};
@@ -57,6 +58,9 @@ pub struct Link {
     pub running: bool,
     pub orders: Vec<(u64, Order)>,
     pub retiring: bool,
+    /// Where the target's log ended when the source was fenced. Such a link is retiring, and only its fence is left.
+    pub cut_over: Option<Position>,
+    pub reversal: Option<Reversal>,
 }
 
 impl Link {
@@ -135,6 +139,20 @@ pub enum Operation {
     Retire {
         links: Vec<Label>,
         command: u64,
+    },
+    /// Defines the link that leads back, standing by.
+    Reverse {
+        link: Label,
+        name: Label,
+        definition: Box<definition::Link>,
+    },
+    CutOver {
+        link: Label,
+        at: Position,
+    },
+    /// Lets the link that stands by for this one begin.
+    TurnBack {
+        link: Label,
     },
     /// Removes a retiring link.
     Forget {
@@ -264,10 +282,13 @@ impl Cluster {
             Operation::Retire { command, .. } if self.is_done(command) => {}
             Operation::Retire { links, .. } => {
                 for name in self.named(&links)? {
-                    self.links.entry(name).and_modify(|link| link.retiring = true);
+                    self.links.entry(name).and_modify(|link| (link.retiring, link.cut_over) = (true, None));
                 }
             }
             Operation::Forget { link } => self.forget(&link),
+            Operation::Reverse { link, name, definition } => self.reverse(link, name, *definition)?,
+            Operation::CutOver { link, at } => self.cut_over(&link, at)?,
+            Operation::TurnBack { link } => self.turn_back(&link)?,
             Operation::Renew { links } => {
                 self.renew_groups(&links);
                 for name in links {
@@ -335,7 +356,7 @@ impl Cluster {
     }
 
     fn order(&mut self, name: &Label, order: Order) -> Result<()> {
-        self.named(std::slice::from_ref(name))?;
+        self.in_service(name)?;
         let Some(link) = self.links.get_mut(name).filter(|link| !link.retiring) else {
             let remedy = format!("finish with `syncline drop {name}` or `syncline start {name} --init`");
             return Err(Fault::Refused(format!("link {name} is partly undone: {remedy}")));
@@ -396,7 +417,8 @@ impl Cluster {
                 view.elsewhere.insert(link.id.clone());
                 continue;
             };
-            let Link { id, definition, established, origin, replace, running, orders, retiring, .. } = link.clone();
+            let Link { id, definition, established, origin, replace, running, orders, retiring, reversal, .. } =
+                link.clone();
             let (name, epoch, partner) = (name.clone(), own.epoch, self.contact(other.node));
             let group = self.group_of(&name).map(|(group, Group { id, course, ledger, .. })| Membership {
                 group: group.clone(),
@@ -416,6 +438,7 @@ impl Cluster {
                 orders,
                 group,
                 origin,
+                reversal,
                 retiring,
             });
         }

@@ -8,7 +8,7 @@ use syncline_common::codec::Malformed;
 use syncline_common::definition::Label;
 use syncline_common::queue_file::{self, Head, Reader, Section};
 use syncline_common::supply::ToAgent;
-use syncline_common::{Fault, Position, Result, folder};
+use syncline_common::{Fault, Position, Result, Side, folder};
 use tokio::time::Instant;
 
 use crate::control::{Control, PATIENCE};
@@ -57,7 +57,7 @@ pub async fn export(Export { link, output, after, copy }: Export, folder: &Path)
         // It gets its name only once it is whole.
         let mut file =
             tempfile::Builder::new().prefix(".synq").tempfile_in(&home).map_err(|error| Fault::disk(&home, error))?;
-        let mut agent = control.open_agent(&link, ToAgent::Export { after, copy }).await?;
+        let mut agent = control.open(&link, Side::Source, ToAgent::Export { after, copy }).await?;
         let mut bytes = agent.incoming.receive_raw().await?;
         let Section::Head(head) = Section::parse(&bytes)? else {
             return Err(Malformed("a queue file has no head").into());
@@ -97,7 +97,7 @@ pub async fn load(Load { files, link }: Load, folder: &Path) -> Result<()> {
     let (mut control, link) = (Control::new(folder), link.unwrap_or_else(|| files[0].1.link.clone()));
     let send = async || {
         let named = files.iter().map(|(path, head)| (path.display().to_string(), head.clone())).collect();
-        let mut agent = control.open_agent(&link, ToAgent::Load(named)).await.map_err(|fault| match fault {
+        let mut agent = control.open(&link, Side::Source, ToAgent::Load(named)).await.map_err(|fault| match fault {
             Fault::Usage(cause) => Fault::Refused(format!("cannot load {}: {cause}", files[0].0.display())),
             fault => fault,
         })?;

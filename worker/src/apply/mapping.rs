@@ -7,14 +7,11 @@ use syncline_common::change::{Form, SentColumn, Shape};
 use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::{Column, Filled};
 use syncline_common::pg::quote;
-use syncline_common::pg::types::{TEXT, TEXT_ARRAY};
+use syncline_common::pg::types::{COMPARABLE, TEXT, TEXT_ARRAY};
 
 use crate::target::table::{KeyColumn, Target};
 
-/// Built-in types for which identical values are equal, and an index can say so:
-/// the integers, text, varchar, uuid, date, the timestamps and numeric.
-const COMPARABLE: [u32; 10] = [20, 21, 23, 25, 1043, 2950, 1082, 1114, 1184, 1700];
-/// How many such columns narrow the search for a row that has no key.
+/// How many comparable columns narrow the search for a row that has no key.
 const NARROWING_COLUMNS: usize = 3;
 
 /// How a parameter becomes a value of its column's type.

@@ -34,6 +34,9 @@ pub struct Load<'a> {
     pub whole: bool,
     /// What that transaction does before the rows, and after them.
     pub around: [String; 2],
+    /// Whether the old rows go in the transaction that brings the new, and whether the load before shares that.
+    pub swaps: bool,
+    pub follows: bool,
 }
 
 struct Task {
@@ -54,8 +57,11 @@ pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], strea
         let bytes = loads[load].size.bytes / parts.len() as u64;
         tasks.extend(parts.into_iter().map(|blocks| Task { load, blocks, bytes }));
     }
+    let mut tasks: Vec<&[Task]> = tasks.chunk_by(|_, next| loads[next.load].follows).collect();
     // The largest first, so that the streams end together.
-    tasks.sort_by_key(|task| std::cmp::Reverse(loads[task.load].size.bytes));
+    tasks.sort_by_key(|together| {
+        std::cmp::Reverse(together.iter().map(|task| loads[task.load].size.bytes).sum::<u64>())
+    });
     let (count, tasks) = (tasks.len(), Mutex::new(tasks.into_iter()));
     let routines = Routines::new(&shared.context, "copy");
     let stream = async || {
@@ -65,40 +71,45 @@ pub async fn run(shared: &Shared, snapshot: &Snapshot, loads: &[Load<'_>], strea
         let mut wire = context.server()?.wire().await?;
         context.lease().join(&mut wire).await?;
         wire.run("SET session_replication_role = replica; SET synchronous_commit = off; RESET search_path").await?;
-        while let Some(task) = { lock(&tasks).next() } {
-            let load = &loads[task.load];
-            let mut part = load.part(&snapshot.offer.types, task.blocks.clone());
-            part.binary &= !from_file;
-            agent.outgoing.send(&part).await?;
-            let mut pieces = Pieces { shared, agent: &mut agent.incoming, left_bytes: task.bytes };
-            let [before, after] = &load.around;
-            wire.run(&format!("BEGIN; {before}")).await?;
-            let loaded = match load.routine() {
-                Some(name) => {
-                    edited::load(
-                        &mut pieces,
-                        &mut wire,
-                        load,
-                        &part,
-                        &mut routines.get(name).await?.process,
-                        snapshot.position,
-                    )
-                    .await
+        while let Some(together) = { lock(&tasks).next() } {
+            for (number, task) in together.iter().enumerate() {
+                let load = &loads[task.load];
+                let mut part = load.part(&snapshot.offer.types, task.blocks.clone());
+                part.binary &= !from_file;
+                agent.outgoing.send(&part).await?;
+                let mut pieces = Pieces { shared, agent: &mut agent.incoming, left_bytes: task.bytes };
+                let [before, after] = &load.around;
+                let (begin, commit) =
+                    (if number == 0 { "BEGIN;" } else { "" }, if number + 1 == together.len() { "COMMIT" } else { "" });
+                wire.run(&format!("{begin} {before}")).await?;
+                let loaded = match load.routine() {
+                    Some(name) => {
+                        edited::load(
+                            &mut pieces,
+                            &mut wire,
+                            load,
+                            &part,
+                            &mut routines.get(name).await?.process,
+                            snapshot.position,
+                        )
+                        .await
+                    }
+                    None => relay(&mut pieces, &mut wire, load, &part).await,
+                };
+                loaded.map_err(|fault| load.blame(fault))?;
+                let record = stored::put_table(&link, &StoredTable::copied(load.source, snapshot.position, behind));
+                wire.run(&if task.blocks.is_none() { format!("{after} {record} {commit}") } else { commit.into() })
+                    .await?;
+                let done = {
+                    let left = &mut lock(&left)[task.load];
+                    *left -= 1;
+                    *left == 0
+                };
+                if done && task.blocks.is_some() {
+                    wire.run(&record).await?;
                 }
-                None => relay(&mut pieces, &mut wire, load, &part).await,
-            };
-            loaded.map_err(|fault| load.blame(fault))?;
-            let record = stored::put_table(&link, &StoredTable::copied(load.source, snapshot.position, behind));
-            wire.run(&if task.blocks.is_none() { format!("{after} {record} COMMIT") } else { "COMMIT".into() }).await?;
-            let done = {
-                let left = &mut lock(&left)[task.load];
-                *left -= 1;
-                *left == 0
-            };
-            if done && task.blocks.is_some() {
-                wire.run(&record).await?;
+                super::advance(shared, |copy| copy.tables_done += u64::from(done));
             }
-            super::advance(shared, |copy| copy.tables_done += u64::from(done));
         }
         Ok::<_, Fault>(())
     };
@@ -174,6 +185,12 @@ pub fn copy_into(table: &str, columns: &[String], binary: bool) -> String {
     format!("COPY {table} {columns} FROM STDIN (FORMAT {})", if binary { "binary" } else { "text" })
 }
 
+/// The next piece of the COPY data that an agent is sending.
+pub async fn piece(agent: &mut Incoming) -> Result<Option<Vec<u8>>> {
+    let packed = agent.receive_raw().await?;
+    Ok((!packed.is_empty()).then(|| supply::unpack(&packed)).transpose()?)
+}
+
 /// The COPY data of one part, in whole rows.
 pub struct Pieces<'a> {
     shared: &'a Shared,
@@ -184,8 +201,7 @@ pub struct Pieces<'a> {
 
 impl Pieces<'_> {
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
-        let packed = self.agent.receive_raw().await?;
-        let piece = (!packed.is_empty()).then(|| supply::unpack(&packed)).transpose()?;
+        let piece = piece(self.agent).await?;
         let done = piece.as_ref().map_or(self.left_bytes, |piece| self.left_bytes.min(piece.len() as u64));
         self.left_bytes -= done;
         super::advance(self.shared, |copy| copy.bytes_done += done);

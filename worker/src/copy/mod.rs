@@ -3,10 +3,11 @@
 //! The target is checked and its tables are created before the source is touched, so a link that is refused leaves
 //! no slot behind. Each stage records what it has done on the target, and after a kill the same code does the rest.
 
+pub mod again;
 mod create;
 mod edited;
 mod later;
-mod load;
+pub mod load;
 pub mod steps;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -36,7 +37,7 @@ use crate::{Shared, import};
 const TABLES_AT_ONCE: usize = 200;
 const DURABLY: &str = "SET LOCAL synchronous_commit = on;";
 
-fn streams() -> usize {
+pub fn streams() -> usize {
     cores().clamp(2, 8)
 }
 
@@ -182,7 +183,7 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
             .is_none_or(|own| own.source.name != table.name || !own.source.has_columns_of(table))
     };
     let offered = snapshot.offer.tables.iter().zip(&snapshot.sizes);
-    let sources: Vec<(&Table, &Size)> = if stored.position.is_some() {
+    let mut sources: Vec<(&Table, &Size)> = if stored.position.is_some() {
         statements = later::postponing(&link, stored, &snapshot.offer);
         offered
             .filter_map(|(table, size)| Some((&later::ready(stored, &snapshot.offer, table)?.source, size)))
@@ -192,17 +193,18 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
     } else {
         offered.collect()
     };
+    sources.sort_by_cached_key(|(table, _)| emptying::family(table));
     let targets =
         Target::load(client, &sources.iter().map(|(table, _)| &table.name).collect::<Vec<_>>(), Vec::new()).await?;
-    // For each family: how many it has, and whether one is copied already.
-    let mut families = BTreeMap::<_, (usize, bool)>::new();
+    // For each family: how many it has, whether one is copied already, and whether it is in use.
+    let mut families = BTreeMap::<_, (usize, bool, bool)>::new();
     for own in stored.tables.values() {
         let family = families.entry(emptying::family(&own.source)).or_default();
-        *family = (family.0 + 1, family.1 || own.snapshot.is_some());
+        *family = (family.0 + 1, family.1 || own.snapshot.is_some(), family.2 || own.due.is_some());
     }
     let ids = quote::ids(targets.iter().flatten().map(|target| target.table.id));
     let unchecked: BTreeMap<u32, [String; 2]> = client.json(include_str!("unchecked.sql"), &[&ids]).await?;
-    let (mut loads, mut to_empty) = (Vec::new(), Vec::new());
+    let (mut loads, mut to_empty) = (Vec::<Load>::new(), Vec::new());
     for ((source, size), target) in sources.iter().zip(&targets) {
         let missing =
             || Fault::Mismatch { table: source.name.to_string(), cause: "it is missing on the target".into() };
@@ -211,7 +213,7 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
             statements += &stored::put_table(&link, &StoredTable::copied(source, snapshot.position, behind));
             continue;
         }
-        let (own, (feeders, filled)) =
+        let (own, (feeders, filled, in_use)) =
             (&stored.tables[&source.linked_id()], families.get(&emptying::family(source)).copied().unwrap_or_default());
         let replaces = rule == CopyRule::Replace || own.loading;
         let empties = match source.mode() {
@@ -223,13 +225,23 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
         let is_edited = source.mapped.as_ref().is_some_and(|mapped| mapped.routine.is_some());
         let whole = rule == CopyRule::Append || source.mode() != Mode::Mirror || feeders > 1 || is_edited;
         // A table that is in use keeps its old rows until the new ones commit.
-        let swaps = empties && own.due.is_some() && feeders == 1;
+        let swaps = empties && in_use && !filled;
+        let follows = swaps
+            && loads.last().is_some_and(|last| last.swaps && emptying::family(last.source) == emptying::family(source));
         let record = StoredTable { source: Table::clone(source), loading: empties || !whole, ..own.clone() };
         statements += &stored::put_table(&link, &record);
         to_empty.extend((empties && !swaps && !filled).then_some((*source, target)));
         let mut around = unchecked.get(&target.table.id).cloned().unwrap_or_default();
-        around[0].extend(swaps.then(|| emptying::unseen(&link, source, target)));
-        loads.push(Load { source, size: **size, target, whole: whole || !around[0].is_empty(), around });
+        around[0].extend((swaps && !follows).then(|| emptying::unseen(&link, source, target)));
+        loads.push(Load {
+            source,
+            size: **size,
+            target,
+            whole: whole || !around[0].is_empty(),
+            around,
+            swaps,
+            follows,
+        });
     }
     let analyses: Vec<_> =
         loads.iter().filter(|load| load.size.blocks > 0).map(|load| steps::analyze(&load.source.name)).collect();
@@ -240,7 +252,10 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
         snapshot.offer.object_edition,
         quote::literal(&link)
     );
-    client.value(sequences::SET, &[&sequences::argument(&snapshot.sequences)]).await?;
+    // The way back from a cutover stands by while its target is still in use.
+    if shared.context.assignment().reversal.as_ref().is_none_or(|reversal| reversal.from.is_some()) {
+        client.value(sequences::SET, &[&sequences::argument(&snapshot.sequences)]).await?;
+    }
     client.run(&format!("{DURABLY} {record} {statements} {}", create::store(&link, &analyses))).await?;
     if !behind {
         import::establish(shared, position).await?;

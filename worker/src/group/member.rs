@@ -94,6 +94,7 @@ async fn stay_ready(shared: &Arc<Shared>) -> Result<Infallible> {
 }
 
 async fn get_ready(shared: Arc<Shared>) -> Result<()> {
+    shared.gate.until_evicted(false).await;
     let (context, mut wire) = (&shared.context, shared.context.server()?.wire().await?);
     context.lease().take(&mut wire).await?;
     let mut stored = show(&shared, &mut wire).await?;

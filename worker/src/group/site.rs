@@ -60,6 +60,9 @@ pub async fn run(
     let (Ask::Settle(ledger), Some(group)) = (talk.hear().await?, first.assignment().group.clone()) else {
         return Err(OUT_OF_TURN.into());
     };
+    for member in &members {
+        member.gate.until_evicted(false).await;
+    }
     let mut wire = first.server()?.wire().await?;
     for member in &members {
         member.context.lease().displace(&mut wire).await?;
@@ -91,6 +94,9 @@ pub async fn run(
     tokio::select! {
         biased;
         (fault, ..) = select_all(failures) => Err(fault),
+        _ = select_all(members.iter().map(|member| Box::pin(member.gate.until_evicted(true)))) => {
+            Err(Fault::Restart("a command changes a member's records".into()))
+        }
         outcome = work => outcome,
     }
 }
@@ -288,6 +294,17 @@ impl Site<'_> {
     async fn serve(mut self, talk: &mut Talk) -> Result<Infallible> {
         loop {
             let (round, cuts) = self.until_cut(talk).await?;
+            let mut passages = Vec::new();
+            for Track { shared, link, cut: last, .. } in &self.tracks {
+                // A cut that has risen past an exact limit is let through, and whoever set the limit tries again.
+                let (next, shared) = (cuts.get(&link.name).ok_or(OUT_OF_TURN)?.position, *shared);
+                passages.push(
+                    shared
+                        .gate
+                        .pass(|limit| next <= limit.position || (limit.exact && last.position < limit.position))
+                        .await,
+                );
+            }
             let pending = self.apply(round, &cuts).await?;
             failpoint::pass("applied").await;
             let id = quote::literal(&prepared::id(&self.group.id, round, &self.tracks[0].link.id));

@@ -68,7 +68,8 @@ async fn sessions(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Fault {
         let before = shared.progress.borrow().last_heard();
         let outcome = shared.context.persist("import", || attempt(shared, queue)).await;
         // An order that the session did not get to is one to start the next for.
-        let obeyed = shared.progress.borrow().obeyed.max(before);
+        let (obeyed, halted) =
+            (shared.progress.borrow().obeyed.max(before), matches!(outcome, Err(_) | Ok(Rest::Stopped)));
         let rest = async {
             match outcome {
                 Ok(Rest::Stopped) => {
@@ -90,10 +91,11 @@ async fn sessions(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Fault {
             }
         };
         let outcome = tokio::select! {
-            biased;
-            () = shared.until_order_after(obeyed) => Ok(()),
-            outcome = rest => outcome,
-        };
+                    biased;
+                    () = shared.until_order_after(obeyed) => Ok(()),
+        () = shared.gate.until_evicted(true), if !halted => Ok(()),
+        outcome = rest => outcome,
+                };
         if let Some(fault) = outcome.err().filter(|fault| !fault.passes()) {
             return fault;
         }
@@ -102,6 +104,7 @@ async fn sessions(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Fault {
 
 /// One session. A forced stop cuts it off, and the next one, in taking the lease, has its transaction rolled back.
 async fn attempt(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Result<Rest> {
+    shared.gate.until_evicted(false).await;
     let (own, own_queue, began) = (shared.clone(), queue.clone(), shared.context.assignment().last_order());
     let cuts_off = |link: &Assignment| {
         link.orders.iter().filter(|(number, _)| *number > began).any(|(_, order)| match order {
@@ -111,9 +114,10 @@ async fn attempt(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Result<Rest> {
         })
     };
     let outcome = tokio::select! {
-        outcome = on_own_thread("import", move || session::run(own, own_queue)) => outcome,
-        _ = shared.context.until(cuts_off) => Err(Fault::Restart("it was told to stop".into())),
-    };
+            outcome = on_own_thread("import", move || session::run(own, own_queue)) => outcome,
+            _ = shared.context.until(cuts_off) => Err(Fault::Restart("it was told to stop".into())),
+    () = shared.gate.until_evicted(true) => Err(Fault::Restart("a command changes the link's records".into())),
+        };
     shared.progress.send_modify(|progress| progress.session_ended(outcome.as_ref().err()));
     let assignment = shared.context.assignment();
     match (outcome, assignment.orders.last()) {

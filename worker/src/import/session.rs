@@ -60,6 +60,15 @@ fn obey(shared: &Shared, control: &mut Control, position: Position) {
     }
 }
 
+/// A statement that takes the way back from a cutover past the changes that came from its own target.
+fn turning_back(link: &Assignment) -> String {
+    let Some(from) = link.reversal.as_ref().and_then(|reversal| reversal.from) else { return String::new() };
+    format!(
+        "UPDATE syncline.target_links SET position = '{from}' WHERE link = {} AND position < '{from}';",
+        quote::literal(&link.id)
+    )
+}
+
 /// The position from which all tables agree.
 fn agreement(stored: &Stored) -> Position {
     stored.tables.values().map(|table| table.snapshot.unwrap_or(Position(u64::MAX))).max().unwrap_or_default()
@@ -70,7 +79,8 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
     let mut wire = context.server()?.wire().await?;
     let mut stored = Stored::default();
     if lease.take(&mut wire).await? {
-        wire.run(&(groups::gather(&lease.link) + &crate::group::leaving(&lease.link))).await?;
+        wire.run(&(groups::gather(&lease.link) + &crate::group::leaving(&lease.link) + &turning_back(&assignment)))
+            .await?;
         stored = Stored::load(&mut wire, &lease).await?;
     }
     if stored.position.is_none() && assignment.established {
@@ -101,7 +111,7 @@ pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Rest> {
     };
     establish(&shared, position).await?;
     shared.progress.send_modify(|progress| (progress.counts, progress.notes) = (stored.counts, stored.notes.clone()));
-    if control.stopped() {
+    if control.stopped() || assignment.reversal.as_ref().is_some_and(|reversal| reversal.from.is_none()) {
         wire.run(&storing(&lease.link, &control, "")).await?;
         shared
             .progress

@@ -5,7 +5,7 @@ use std::path::Path;
 use syncline_common::definition::rule::Mode;
 use syncline_common::fault::Unmet;
 use syncline_common::pg::catalog::{Column, Table};
-use syncline_common::pg::types::Types;
+use syncline_common::pg::types::{BUILT_IN, Types};
 use syncline_common::pg::{Client, Sql, quote};
 use syncline_common::{Fault, Result, Side};
 use syncline_routine::Launch;
@@ -16,8 +16,6 @@ use super::table::Target;
 const CONVERTS: &str = "SELECT (t.typcategory = 'S' OR t.typtype = 'e' AND s.typcategory = 'S' OR s.oid = t.oid
         OR EXISTS (SELECT FROM pg_cast WHERE (castsource, casttarget) = (s.oid, t.oid) AND castcontext <> 'e'))::text
     FROM pg_type s, pg_type t WHERE (s.oid, t.oid) = ($1::oid, $2::oid)";
-/// Object ids below this are the same on every server.
-const BUILT_IN: u32 = 10_000;
 
 /// `target` is the table, if it exists already. `types` are the source's.
 pub async fn unmet(

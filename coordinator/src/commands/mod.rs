@@ -3,11 +3,11 @@
 //! A command's steps may all be repeated, and its id is stored with the operation that completes it. So a new leader
 //! that is sent the same command finishes what is left, and does nothing twice.
 
-use std::collections::BTreeSet;
+mod undo;
+
 use std::time::Duration;
 
-use syncline_common::backoff::Backoff;
-use syncline_common::control::{Command, Manner, Order, ToNode, When};
+use syncline_common::control::{Command, Order};
 use syncline_common::definition::Label;
 use syncline_common::identity::Role;
 use syncline_common::pg::quote;
@@ -67,16 +67,16 @@ impl Coordinator {
                 let renew = async {
                     let named = self.cluster().named(links)?;
                     self.check_initial_start(links, *force).await?;
-                    self.undo(id, &named, false).await.map(|()| Operation::Renew { links: named })
+                    self.undo(id, &named, |_| false).await.map(|_| Operation::Renew { links: named })
                 };
                 self.change(id, renew).await
             }
-            Command::Drop { link, force } => {
-                self.change(id, async {
-                    self.undo(id, one(link), *force).await.map(|()| Operation::Forget { link: link.clone() })
-                })
-                .await
+            Command::Reverse { link, name, definition } => {
+                let reverse =
+                    Operation::Reverse { link: link.clone(), name: name.clone(), definition: definition.clone() };
+                self.change(id, async { Ok(reverse) }).await
             }
+            Command::CutOver { link, at } => self.change(id, self.cut_over(link, *at)).await,
             Command::Drain { node, draining } => {
                 let checked = || if *draining { self.check_drain(&self.cluster(), node) } else { Ok(()) };
                 self.change(id, async {
@@ -116,7 +116,9 @@ impl Coordinator {
         // One group that cannot take its order does not keep the others from theirs.
         let refusal = outcomes.into_iter().filter_map(Result::err).max_by_key(Fault::passes);
         let mut alone = cluster.named(names)?;
-        alone.retain(|name| cluster.group_of(name).is_none());
+        alone.retain(|name| {
+            cluster.group_of(name).is_none() && (names.contains(name) || cluster.in_service(name).is_ok())
+        });
         if !alone.is_empty() && !refusal.as_ref().is_some_and(Fault::passes) {
             self.order(id, &alone, to_link).await?;
         }
@@ -124,7 +126,7 @@ impl Coordinator {
     }
 
     /// Prepares and stores a command's operation, unless that has been done, and waits until the nodes know of it.
-    async fn change(&self, id: u64, prepare: impl Future<Output = Result<Operation>>) -> Result<()> {
+    pub(crate) async fn change(&self, id: u64, prepare: impl Future<Output = Result<Operation>>) -> Result<()> {
         if !self.confirmed().await?.is_done(id) {
             self.propose(Some(id), prepare.await?).await?;
         }
@@ -198,49 +200,5 @@ impl Coordinator {
             )));
         }
         Ok(())
-    }
-
-    /// Ends the links' work, and has their nodes remove what they made in the databases.
-    async fn undo(&self, command: u64, names: &[Label], force: bool) -> Result<()> {
-        let cluster = self.cluster();
-        let groups: BTreeSet<&Label> = names.iter().filter_map(|name| Some(cluster.group_of(name)?.0)).collect();
-        for group in groups {
-            match self.stop_group(None, group, Manner::of(When::Force)).await {
-                Err(Fault::Refused(cause)) if force => tracing::warn!(%group, "{cause}"),
-                outcome => outcome?,
-            }
-        }
-        self.propose(None, Operation::Retire { links: names.into(), command }).await?;
-        for (name, side) in names.iter().flat_map(|name| [(name, Side::Source), (name, Side::Target)]) {
-            match self.undo_side(name, side).await {
-                Err(fault) if force => tracing::warn!(link = %name, %fault, "the {side} is left as it is"),
-                Err(fault) => {
-                    let remedy =
-                        format!("run the command again, or give that side up with `syncline drop {name} --force`");
-                    return Err(Fault::Refused(format!("cannot undo link {name} on its {side}: {fault}\n  {remedy}")));
-                }
-                Ok(()) => {}
-            }
-        }
-        Ok(())
-    }
-
-    async fn undo_side(&self, name: &Label, side: Side) -> Result<()> {
-        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
-        loop {
-            let cluster = self.cluster();
-            // A side that was never placed has made nothing.
-            let Some(link) = cluster.links.get(name).filter(|link| link.retiring && link.seat(side).epoch > 0) else {
-                return Ok(());
-            };
-            let outcome = match cluster.contact(link.seat(side).node) {
-                Some(node) => self.member.endpoint().call(&node, &ToNode::<()>::Undo { link: link.id.clone() }).await,
-                None => Err(Fault::Restart(format!("it has no {}", role_for(side)))),
-            };
-            match outcome {
-                Err(fault) if fault.passes() && Instant::now() < deadline => backoff.pause().await,
-                outcome => return outcome,
-            }
-        }
     }
 }

@@ -1,6 +1,10 @@
 //! What an agent supplies, and a worker is asked for.
 
+pub mod cutover;
+pub mod verify;
+
 use std::ops::Range;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -8,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::Position;
 use crate::change::{Name, SequenceValue};
 use crate::codec::Malformed;
-use crate::definition::Link;
 use crate::definition::import::Code;
+use crate::definition::{Link, Pattern};
 use crate::fault::Unmet;
 use crate::mapped::TableId;
 use crate::pg::catalog::Table;
@@ -40,6 +44,16 @@ pub enum ToAgent {
     /// For each file, by its name and in this order, whether it is new. Then takes the sections of each that is,
     /// and answers `()` for it once that is stored.
     Load(Vec<(String, Head)>),
+    /// The source's `DIALECT`. Takes `()` once import is held, and answers with `Pinning`s. With `in_round`, the
+    /// snapshot is where the group's next round opens.
+    Pin { in_round: bool },
+    /// As `Copy`, but takes `Question`s.
+    Compare { snapshot: String, position: Position },
+    /// `Survey`
+    Survey,
+    /// `()` once the fence is armed. Takes `()`, and answers `()` once writers wait, which they do for `limit` at most.
+    /// Takes the target's `Position`, and answers `()` once they are turned away for good.
+    Fence { limit: Duration },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,6 +65,13 @@ pub enum ToWorker {
     Conflicts,
     /// `Vec<Waiting>`
     Waiting { limit: usize },
+    /// `Told`s, up to `Compared`. With `repairs`, it then takes `()`, and goes on up to `Repaired`.
+    Verify { seed: i64, repairs: bool },
+    /// `Vec<Name>`, the tables that these patterns match. Takes `()`, and answers `()` once they are due for a copy.
+    Recopy(Vec<Pattern>),
+    /// `Readiness`. Then each `()` that it takes starts a step, which is answered with `Vec<String>` for preparing the
+    /// target, a `Position` for finishing it, and `Vec<String>` for refreshing its views once more.
+    Cutover,
 }
 
 /// A change or an event in the import queue. Rows are JSON objects.

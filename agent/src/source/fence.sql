@@ -1,0 +1,12 @@
+-- The sequence has a value once the fence is sealed. Unlike a row, that is seen from every snapshot.
+CREATE SEQUENCE IF NOT EXISTS {fence};
+
+CREATE OR REPLACE FUNCTION {fence}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared({key});
+    IF pg_sequence_last_value('{fence}') IS NOT NULL THEN
+        RAISE 'table %.% has moved to another database, and takes no more writes here', TG_TABLE_SCHEMA, TG_TABLE_NAME
+            USING ERRCODE = 'read_only_sql_transaction', HINT = 'Connect to the database that it was cut over to.';
+    END IF;
+    RETURN NULL;
+END $$;
