@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use syncline_common::control::Lifting;
 use syncline_common::host::{Context, Service};
 use syncline_common::identity::Role;
 use syncline_common::queue::Queue;
@@ -296,7 +297,7 @@ impl Service for Agent {
         Ok(Examined { unmet: found.unmet, offer: Some(found.offer) })
     }
 
-    async fn undo(context: &Context, keeps_fence: bool) -> Result<()> {
-        if context.assignment().definition.source.is_files() { Ok(()) } else { setup::undo(context, keeps_fence).await }
+    async fn undo(context: &Context, lifting: Lifting) -> Result<()> {
+        if context.assignment().definition.source.is_files() { Ok(()) } else { setup::undo(context, lifting).await }
     }
 }

@@ -132,6 +132,10 @@ pub enum Command {
         name: Label,
         definition: Box<Link>,
     },
+    /// Lets the source of a link that has been cut over take writes again.
+    Unseal {
+        link: Label,
+    },
     /// Ends a link whose source is fenced. `at` is where the target's log ended then.
     CutOver {
         link: Label,
@@ -303,7 +307,7 @@ pub enum ToNode<R> {
     /// Removes what a retiring link made in this node's database.
     Undo {
         link: String,
-        keeps_fence: bool,
+        fence: Lifting,
     },
     Link {
         link: String,
@@ -315,6 +319,14 @@ pub enum ToNode<R> {
     Converse {
         links: Vec<String>,
     },
+}
+
+/// How much of a cutover's fence goes when a link is undone.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Lifting {
+    Nothing,
+    Seal,
+    All,
 }
 
 impl std::fmt::Display for Command {
@@ -336,6 +348,7 @@ impl std::fmt::Display for Command {
             Command::Event { link, code } => write!(f, "event {link} {}", code.0),
             Command::Resolve { link, keep } => write!(f, "resolve {link} (keep the {keep:?})"),
             Command::Reverse { link, name, .. } => write!(f, "cutover {link} --reverse, by {name}"),
+            Command::Unseal { link } => write!(f, "cutover back to the source of {link}"),
             Command::CutOver { link, .. } => write!(f, "cutover {link}"),
             Command::Drain { node, draining } => {
                 write!(f, "node drain {node}{}", if *draining { "" } else { " --cancel" })

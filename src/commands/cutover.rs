@@ -93,10 +93,9 @@ async fn cut_over(control: &mut Control, options: &Options, back: Option<&Label>
             }
             let mut worker = control.open(link, Side::Target, ToWorker::Cutover).await?;
             match worker.incoming.receive().await? {
-                Readiness { sealed: Some(at), .. } => (at, None),
+                Readiness { sealed: Some(at), .. } => (at, Some(worker)),
                 readiness => {
                     let way_back = get_ready(control, options, back, readiness).await?;
-                    warn(&step::<Vec<String>>(&mut worker, ()).await?);
                     (fence(control, options, way_back, &mut worker, stage).await?, Some(worker))
                 }
             }
@@ -104,10 +103,11 @@ async fn cut_over(control: &mut Control, options: &Options, back: Option<&Label>
     };
     *stage = Stage::Sealing;
     // The target is then the source of an earlier cutover, whose fence is still up.
+    let mut earlier = None;
     if let Some(Reversal { of, .. }) = reversal
         && control.find(&of, Side::Source).await.is_ok_and(|found| found.cut_over.is_some())
     {
-        warn(&control.drop_link(&of, false).await?);
+        control.command(Command::Unseal { link: earlier.insert(of).clone() }).await?;
     }
     print::out("The source is fenced, and the target has all that it committed. Move the application now.");
     failpoint::pass("sealed").await;
@@ -115,6 +115,14 @@ async fn cut_over(control: &mut Control, options: &Options, back: Option<&Label>
         warn(&step::<Vec<String>>(worker, ()).await?);
     }
     control.command(Command::CutOver { link: link.clone(), at }).await?;
+    if let Some(earlier) = earlier {
+        let left = |fault| {
+            vec![format!(
+                "link {earlier} has left triggers that do no harm, and `syncline drop {earlier}` removes them: {fault}"
+            )]
+        };
+        warn(&control.drop_link(&earlier, false).await.unwrap_or_else(left));
+    }
     if let Some(back) = back.filter(|_| options.reverse) {
         print::out(match control.find(back, Side::Target).await {
             Ok(_) => format!(
@@ -202,9 +210,10 @@ async fn fence(
     let mut agent = control.open(link, Side::Source, ToAgent::Fence { limit: options.timeout }).await?;
     agent.incoming.receive::<()>().await?;
     *stage = Stage::Armed;
+    // What follows takes the tables as the target has them. From here on, a change of the schema ends the cutover.
+    caught_up(control, link).await?;
+    warn(&step::<Vec<String>>(worker, ()).await?);
     if let Some((name, definition)) = way_back {
-        // It records the tables as the target has them, so no change of the schema may be on its way.
-        caught_up(control, link).await?;
         control
             .command(Command::Reverse { link: link.clone(), name: name.clone(), definition: definition.into() })
             .await?;

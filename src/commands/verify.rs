@@ -56,6 +56,9 @@ pub async fn run(Options { link, repair, json, consent }: Options, folder: &Path
             true => eprintln!(
                 "repaired, apart from the tables that are now being copied: `syncline wait {link}` waits for those"
             ),
+            false if report.count(Verdict::Unknown) > 0 => {
+                eprintln!("repaired, apart from the tables that were not compared")
+            }
             false => eprintln!("repaired"),
         }
         let unknown = report.tables.into_iter().filter(|table| table.verdict == Verdict::Unknown).collect();

@@ -59,6 +59,8 @@ fn client(databases: [&Database; 3], placed: &Mutex<Vec<(usize, i64)>>, stopping
                 longest = longest.max(began.elapsed());
                 match outcome {
                     Ok(id) => placed.lock().unwrap().push((place, id)),
+                    // The source's own fence is lifted only once the target's has been sealed.
+                    Err(fault) if fault.sqlstate() == Some("25006") && place == 2 => {}
                     Err(fault) if fault.sqlstate() == Some("25006") => break,
                     Err(fault) => panic!("{fault}"),
                 }
@@ -131,6 +133,11 @@ fn the_guide_migrates_the_oldest_version_to_the_newest_under_load_and_back() {
         node.ok(&["wait", "main-back"]);
         node.ok(&["verify", "main-back"]);
         assert_has(&node.fails(1, &["start", "main"]), &["has been cut over"]);
+        let reader = source.session("BEGIN; SELECT count(*) FROM audit");
+        scope.spawn(|| {
+            eventually("the source took orders again", || orders_at(2) > 20);
+            drop(reader);
+        });
         assert!(shell(back));
         eventually("the source took orders again", || orders_at(2) > 20);
         drop(stopper);
@@ -178,7 +185,12 @@ fn held_at(node: &Node, failpoint: &str) -> (std::process::Child, PathBuf) {
 
 #[test]
 fn a_cutover_that_is_interrupted_lets_the_writers_go_on_or_is_finished_by_the_next() {
-    let (source, target, mut node) = linked(PARTITIONED, "");
+    let (source, target, mut node) = linked(
+        &format!(
+            "{PARTITIONED} CREATE ROLE app; ALTER TABLE t OWNER TO app; GRANT SELECT ON t TO PUBLIC; CREATE MATERIALIZED VIEW v AS TABLE t"
+        ),
+        "",
+    );
     for (id, signal) in [(1, Some(Signal::SIGINT)), (2, Some(Signal::SIGKILL)), (3, None)] {
         let (mut command, held) = held_at(&node, "fenced");
         assert_has(&source.try_sql("SET lock_timeout = 50; INSERT INTO t VALUES (0)").unwrap_err(), &["lock timeout"]);
@@ -191,6 +203,7 @@ fn a_cutover_that_is_interrupted_lets_the_writers_go_on_or_is_finished_by_the_ne
         assert!(!command.wait().unwrap().success());
         eventually("the triggers were gone", || source.number(TRACES) == 0);
     }
+    source.sql("REVOKE SELECT ON t FROM PUBLIC; GRANT INSERT ON t TO PUBLIC");
     let (mut command, _) = held_at(&node, "sealed");
     command.kill().unwrap();
     command.wait().unwrap();
@@ -201,7 +214,8 @@ fn a_cutover_that_is_interrupted_lets_the_writers_go_on_or_is_finished_by_the_ne
         &["Move the application now", "link main-back carries"],
     );
     node.wait();
-    assert_eq!((source.count("t"), target.count("t"), source.slots()), (4, 4, 0));
+    assert_eq!((source.count("t"), target.count("t"), target.count("v"), source.slots()), (4, 4, 4, 0));
+    assert_equal(&source, &target, "SELECT relowner::regrole, relacl FROM pg_class WHERE relname = 't'");
 }
 
 #[test]
@@ -229,6 +243,9 @@ fn the_fence_waits_for_open_writers_and_turns_away_open_sessions_until_the_link_
     );
     assert_eq!((source.slots(), &node.link_status()["state"]), (0, &"stopped".into()));
     assert_has(&node.fails(1, &["start", "main", "--init", "--force", "--yes"]), &["has been cut over"]);
+
+    let dump = Command::new(installations()[0].join("pg_dump")).arg(source.socket()).output().unwrap();
+    source.server.database(&String::from_utf8(dump.stdout).unwrap()).sql("INSERT INTO t VALUES (2)");
 
     node.ok(&["drop", "main", "--yes"]);
     source.sql("INSERT INTO t VALUES (2)");
@@ -258,4 +275,40 @@ fn a_cutover_gives_up_at_a_difference_a_slow_target_or_a_change_of_the_schema() 
     node.wait();
     assert_equal(&source, &target, "");
     assert_eq!((node.status()["links"].as_array().unwrap().len(), target.slots()), (1, 0));
+}
+
+#[test]
+fn a_cutover_waits_for_a_table_that_is_being_made_and_gets_past_autovacuum_and_contended_rows() {
+    let server = Postgres::start("autovacuum = on\nautovacuum_naptime = 1");
+    let (source, target) = (server.database(
+        "CREATE ROLE app LOGIN; GRANT ALL ON SCHEMA public TO app; SELECT format('ALTER DATABASE %I OWNER TO app', current_database()) \\gexec
+         SET ROLE app; CREATE TABLE hot AS SELECT 0 AS n; CREATE TABLE log (n int);
+         CREATE TABLE slow WITH (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1) AS SELECT generate_series(1, 50000)",
+    ), server.database(""));
+    let node = Node::link(&source, &target);
+    let dump = Command::new(installations()[0].join("pg_dump")).arg(source.socket() + " user=app").output().unwrap();
+    assert!(dump.status.success(), "{}", String::from_utf8_lossy(&dump.stderr));
+    eventually("autovacuum was at work", || {
+        source.count("pg_stat_progress_vacuum WHERE relid = 'slow'::regclass AND datname = current_database()") > 0
+    });
+
+    let mut making = source.session("SET ROLE app; BEGIN; CREATE TABLE late AS SELECT 1 AS id");
+    let scripts = ["PERFORM FROM hot FOR UPDATE; PERFORM pg_sleep(0.005)", "INSERT INTO log VALUES (1)"];
+    let stopping = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let _stopper = Stopper(&stopping);
+        for first in [scripts; 4].concat() {
+            let (script, source, stopping) =
+                (format!("DO $$ BEGIN {first}; UPDATE hot SET n = n + 1; END $$;"), &source, &stopping);
+            scope.spawn(
+                move || while !stopping.load(Ordering::Relaxed) && source.try_sql(&script.repeat(200)).is_ok() {},
+            );
+        }
+        let mut command = node.spawn(&["cutover", "main", "--no-verify", "--yes"]);
+        eventually("the cutover waited", || source.count("pg_stat_activity WHERE query LIKE 'WITH locks AS%'") > 0);
+        making.run("COMMIT");
+        assert!(command.wait().unwrap().success());
+    });
+    assert_equal(&source, &target, "");
+    assert_equal(&source, &target, "SELECT relowner::regrole FROM pg_class WHERE relname = 'late'");
 }

@@ -153,7 +153,10 @@ fn each_role_may_do_only_its_own_work() {
         assert_fault(caller.ask(&leader, &ToCoordinator::Definitions), "does not allow that");
         assert_fault(caller.ask(&worker, &ToNode::<()>::Sync(Some(Default::default()))), "does not allow that");
         assert_fault(
-            caller.ask(&worker, &ToNode::<()>::Undo { link: link.clone(), keeps_fence: false }),
+            caller.ask(
+                &worker,
+                &ToNode::<()>::Undo { link: link.clone(), fence: syncline_common::control::Lifting::All },
+            ),
             "does not allow that",
         );
     }

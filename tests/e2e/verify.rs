@@ -86,7 +86,7 @@ fn versions_encodings_collations_and_types_may_differ() {
         CREATE TABLE t (name text COLLATE "POSIX" PRIMARY KEY, n bigint, price cents, at timestamptz(0), m text, f float8, twice bigint GENERATED ALWAYS AS (2 * n) STORED)"#,
     );
     let node = Node::link(&source, &target);
-    assert_eq!(differences(&node, "main"), [""; 0]);
+    assert_has(&node.ok(&["verify", "main"]), &["which may round: n, price, at, m\n"]);
     target.sql(r#"UPDATE t SET f = 0 WHERE n IS NOT NULL; DELETE FROM nothing; DELETE FROM "odd "" name" WHERE ctid = '(0,1)'"#);
     let found = [
         r#"public."odd "" name" missing (j,p)=({},"(1,2)")"#,

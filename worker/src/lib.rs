@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
-use syncline_common::control::ToNode;
+use syncline_common::control::{Lifting, ToNode};
 use syncline_common::definition::import::Code;
 use syncline_common::host::{Context, Service};
 use syncline_common::identity::Role;
@@ -196,11 +196,12 @@ impl Service for Worker {
             Err(fault) => return fault,
         };
         let grouped = context.assignment().group.is_some();
-        tokio::select! { fault = queue.clone().keep() => fault,
-        fault = import::run(shared, queue), if !grouped => fault,
-        fault = group::attend(shared, queue), if grouped => fault,
-                    fault = shared.receive(queue) => fault,
-                }
+        tokio::select! {
+            fault = queue.clone().keep() => fault,
+            fault = import::run(shared, queue), if !grouped => fault,
+            fault = group::attend(shared, queue), if grouped => fault,
+            fault = shared.receive(queue) => fault,
+        }
     }
 
     fn asker(request: &ToWorker) -> Role {
@@ -270,7 +271,7 @@ impl Service for Worker {
         })
     }
 
-    async fn undo(context: &Context, _keeps_fence: bool) -> Result<()> {
+    async fn undo(context: &Context, _: Lifting) -> Result<()> {
         if context.assignment().definition.target.is_files() { Ok(()) } else { copy::abandon(context).await }
     }
 }

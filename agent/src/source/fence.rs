@@ -2,7 +2,8 @@
 //!
 //! Armed: each writing statement first takes a shared lock, in a trigger. Making a table's trigger waits for whoever
 //! has written to it without.
-//! Closed: one session holds that lock alone. Every writer has then ended, and new ones wait.
+//! Closed: one session holds that lock alone. Every writer has then ended, and new ones wait. It gets there by way of
+//! an outer lock, which a transaction that may hold row locks skips: one that is inside may be waiting for those.
 //! Sealed: those that wait, and all later ones, get an error.
 //!
 //! Only the seal lasts. Whatever ends the conversation before it ends the session, so the writers go on, and the
@@ -36,6 +37,14 @@ const UNARMED: &str = "WITH RECURSIVE above (id) AS (
     SELECT to_json(ARRAY(SELECT id::regclass::text FROM above
         WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = id AND tgname = $2::name)))::text";
 
+/// Transactions that have made something in a schema, or altered a table, and that the fence does not hold.
+const CHANGING_SCHEMA: &str = "WITH locks AS MATERIALIZED (TABLE pg_locks)
+    SELECT coalesce('process ' || pid, 'a prepared transaction') FROM locks
+    WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND granted AND CASE locktype
+      WHEN 'object' THEN classid = 'pg_namespace'::regclass AND NOT pg_is_other_temp_schema(objid)
+      WHEN 'relation' THEN mode = 'AccessExclusiveLock' AND (SELECT relpersistence = 'p' FROM pg_class WHERE oid = relation) END
+    AND virtualtransaction NOT IN (SELECT virtualtransaction FROM locks WHERE locktype = 'advisory' AND NOT granted)
+    AND virtualtransaction IN (SELECT virtualtransaction FROM locks WHERE locktype = 'transactionid') LIMIT 1";
 const OLDEST_WRITERS: &str = "SELECT string_agg(what, ', ') FROM (
     SELECT format('process %s (role %s)', pid, usename), xact_start FROM pg_stat_activity
     WHERE datname = current_database() AND backend_xid IS NOT NULL
@@ -64,10 +73,10 @@ pub async fn sealed(client: &mut Client, lease: &Lease) -> Result<Option<Positio
 
 /// Runs a statement that writers queue behind while it waits, so it waits briefly, and lets them run in between.
 async fn between_writers(client: &mut Client, sql: &str) -> Result<()> {
-    let (began, mut backoff) = (Instant::now(), Backoff::default());
+    let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_secs(1)));
     loop {
         match client.run(&format!("SET LOCAL lock_timeout = '{BRIEF}'; {sql}")).await {
-            Err(fault) if fault.sqlstate() != Some("55P03") => return Err(fault),
+            Err(fault) if !matches!(fault.sqlstate(), Some("55P03" | "40P01")) => return Err(fault),
             Err(_) if began.elapsed() < PATIENCE => backoff.pause().await,
             Err(_) => break,
             Ok(()) => return Ok(()),
@@ -75,20 +84,41 @@ async fn between_writers(client: &mut Client, sql: &str) -> Result<()> {
     }
     let writers =
         client.value(OLDEST_WRITERS, &[]).await?.map_or(String::new(), |all| format!("; the oldest are {all}"));
-    Err(Fault::Refused(format!("a transaction on the source does not end{writers}: end it, and try again")))
+    Err(Fault::Refused(format!("a transaction or a vacuum on the source does not end{writers}: end it, and try again")))
+}
+
+/// This lock holds up no writer, and outlasting `deadlock_timeout` makes autovacuum give way.
+fn past_autovacuum(table: &str) -> String {
+    format!(
+        "SET LOCAL lock_timeout = '3s'; LOCK ONLY {table} IN SHARE UPDATE EXCLUSIVE MODE; SET LOCAL lock_timeout = '{BRIEF}';"
+    )
+}
+
+/// Such a transaction could commit rows that no trigger of the fence has seen.
+async fn until_no_schema_change(client: &mut Client, patience: Duration) -> Result<()> {
+    let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(50)));
+    while let Some(who) = client.value(CHANGING_SCHEMA, &[]).await? {
+        if began.elapsed() > patience {
+            return Err(Fault::Refused(format!("{who} is changing the source's schema: let it end, and try again")));
+        }
+        backoff.pause().await;
+    }
+    Ok(())
 }
 
 async fn arm(shared: &Shared, client: &mut Client) -> Result<()> {
     let (link, lease) = (shared.context.assignment(), shared.context.lease());
     let (fence, trigger) = (name(&lease), trigger(&lease));
-    client.run(&include_str!("fence.sql").replace("{fence}", &fence).replace("{key}", &lease.fence_key())).await?;
+    let [outer, inner] = lease.fence_keys();
+    let definition = include_str!("fence.sql").replace("{fence}", &fence);
+    client.run(&definition.replace("{outer}", &outer).replace("{inner}", &inner)).await?;
     let inventory = Inventory::take(client, &link.definition, &link.id).await?;
     let ids = quote::ids(inventory.tables().map(|table| table.id));
     for table in client.json::<Vec<String>>(UNARMED, &[&ids, &trigger]).await? {
         let create = format!(
             "CREATE TRIGGER {trigger} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table} FOR EACH STATEMENT EXECUTE FUNCTION {fence}()"
         );
-        between_writers(client, &create).await?;
+        between_writers(client, &(past_autovacuum(&table) + &create)).await?;
     }
     Ok(())
 }
@@ -104,6 +134,7 @@ pub async fn serve(shared: &Shared, limit: Duration, Stream { incoming, outgoing
         shared.watcher().await.mark(shared).await?;
         client.value(SCHEMA_DIGEST, &[&lease.link]).await
     };
+    until_no_schema_change(&mut client, PATIENCE).await?;
     let before = schema(&mut client).await?;
     arm(shared, &mut client).await?;
     outgoing.send(&()).await?;
@@ -111,12 +142,17 @@ pub async fn serve(shared: &Shared, limit: Duration, Stream { incoming, outgoing
     incoming.receive::<()>().await?;
     // The server ends the session by itself, should this node freeze.
     let patience_ms = limit.as_millis().clamp(1, 86_400_000);
-    let close = format!("SELECT pg_advisory_lock({}); SET idle_session_timeout = {patience_ms}", lease.fence_key());
+    let [outer, inner] = lease.fence_keys();
+    // The outer lock ends with the statements, also if the inner one cannot be had.
+    let close = format!(
+        "SELECT pg_advisory_xact_lock({outer}); SELECT pg_advisory_lock({inner}); SET idle_session_timeout = {patience_ms}"
+    );
     between_writers(&mut client, &close).await?;
     let drained = async {
         outgoing.send(&()).await?;
         let position: Position = incoming.receive().await?;
 
+        until_no_schema_change(&mut client, limit / 2).await?;
         Ok::<_, Fault>((position, schema(&mut client).await?))
     };
     let late = |_| Fault::Refused("the target did not catch up within --timeout: try again, or give it longer".into());
@@ -131,16 +167,25 @@ pub async fn serve(shared: &Shared, limit: Duration, Stream { incoming, outgoing
     outgoing.send(&()).await
 }
 
-/// Lets the writers go on, and removes the fence. Returns whether there was one. It may be interrupted and run again.
+/// Lets the writers go on. Returns whether there is a fence.
+pub async fn unseal(client: &mut Client, lease: &Lease) -> Result<bool> {
+    let is_armed = state(client, lease).await?.is_some();
+    if is_armed {
+        client.run(&format!("SELECT setval('{}', 1, false)", name(lease))).await?;
+    }
+    Ok(is_armed)
+}
+
+/// As `unseal`, and removes the fence. It may be interrupted and run again.
 pub async fn lift(client: &mut Client, lease: &Lease) -> Result<bool> {
-    if state(client, lease).await?.is_none() {
+    if !unseal(client, lease).await? {
         return Ok(false);
     }
     let (fence, trigger) = (name(lease), trigger(lease));
-    client.run(&format!("SELECT setval('{fence}', 1, false)")).await?;
+
     let armed = "SELECT to_json(ARRAY(SELECT tgrelid::regclass::text FROM pg_trigger WHERE tgname = $1::name))::text";
     for table in client.json::<Vec<String>>(armed, &[&trigger]).await? {
-        client.run(&format!("SET LOCAL lock_timeout = '{BRIEF}'; DROP TRIGGER IF EXISTS {trigger} ON {table}")).await?;
+        client.run(&format!("{} DROP TRIGGER IF EXISTS {trigger} ON {table}", past_autovacuum(&table))).await?;
     }
     client.run(&format!("DROP FUNCTION {fence}; DROP SEQUENCE {fence}")).await.map(|()| true)
 }

@@ -114,3 +114,8 @@ BEGIN
   RETURN wanted;
 END $$;
 REVOKE ALL ON FUNCTION syncline.mend_identity FROM PUBLIC;
+
+-- The database's owner can still dump it.
+GRANT USAGE ON SCHEMA syncline TO pg_database_owner;
+GRANT SELECT ON syncline.source_links, syncline.source_tables, syncline.rewrites, syncline.source_objects, syncline.source_mappings,
+  syncline.identities, syncline.events TO pg_database_owner;

@@ -3,6 +3,7 @@
 //! The order keeps the source's applications working at every step: a table has a usable replica identity before
 //! it is published, and has left the publication before it gets its old identity back.
 
+use syncline_common::control::Lifting;
 use syncline_common::host::Context;
 use syncline_common::pg::{Client, Sql, catalog, quote};
 use syncline_common::{Fault, Result};
@@ -99,15 +100,17 @@ pub async fn publish(client: &mut Client, inventory: &Inventory, publication: &s
 }
 
 /// Leaves the source as the link found it. Does no harm if it is interrupted and run again.
-pub async fn undo(context: &Context, keeps_fence: bool) -> Result<()> {
+pub async fn undo(context: &Context, lifting: Lifting) -> Result<()> {
     let (mut client, lease, name) =
         (context.server()?.client().await?, context.lease(), slot::name(&context.assignment()));
     let enrolled = lease.take(&mut client).await?;
     let drop_slot =
         "SELECT pg_drop_replication_slot(slot_name)::text FROM pg_replication_slots WHERE slot_name = $1::name";
     client.value(drop_slot, &[&name]).await?;
-    if !keeps_fence && fence::lift(&mut client, &lease).await? {
-        lease.drop_empty_schema(&mut client).await?;
+    match lifting {
+        Lifting::Seal => drop(fence::unseal(&mut client, &lease).await?),
+        Lifting::All if fence::lift(&mut client, &lease).await? => lease.drop_empty_schema(&mut client).await?,
+        Lifting::All | Lifting::Nothing => {}
     }
     if !enrolled {
         return Ok(());

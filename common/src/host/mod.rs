@@ -20,7 +20,7 @@ use tracing::Instrument;
 
 pub use self::context::Context;
 use crate::codec::Malformed;
-use crate::control::{Assignment, ToNode, View};
+use crate::control::{Assignment, Lifting, ToNode, View};
 use crate::definition::{Definitions, Label, Link};
 use crate::fault::Recovery;
 use crate::identity::{Identity, Role};
@@ -61,7 +61,7 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn examine(examination: Examination, routines: Option<&Path>) -> impl Future<Output = Result<Examined>> + Send;
 
     /// Removes all that the link made in this side's database, except copied tables.
-    fn undo(context: &Context, keeps_fence: bool) -> impl Future<Output = Result<()>> + Send;
+    fn undo(context: &Context, lifting: Lifting) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// How `syncline run` differs from a node of a cluster.
@@ -351,8 +351,8 @@ impl<S: Service> Handler for Host<S> {
                 stream.outgoing.send(&S::examine(*examination, self.routines.as_deref()).await?).await
             }
             ToNode::Report if leads => stream.outgoing.send(&self.reports()).await,
-            ToNode::Undo { link, keeps_fence } if leads => {
-                S::undo(&self.find(&link, |link| link.retiring).await?.context, keeps_fence).await?;
+            ToNode::Undo { link, fence } if leads => {
+                S::undo(&self.find(&link, |link| link.retiring).await?.context, fence).await?;
                 stream.outgoing.send(&()).await
             }
             _ => Err(Fault::Refused(format!("a certificate for the role {} does not allow that", caller.role))),

@@ -88,9 +88,10 @@ impl Lease {
         session.run(&format!("SELECT pg_advisory_lock_shared({LOCK_CLASS}, {})", self.lock_key())).await
     }
 
-    /// The key of the advisory lock that the source's writers share during a cutover.
-    pub fn fence_key(&self) -> String {
-        format!("{LOCK_CLASS}, {}", Self { link: format!("{} at its fence", self.link), ..self.clone() }.lock_key())
+    /// The keys of the two advisory locks that the source's writers share during a cutover.
+    pub fn fence_keys(&self) -> [String; 2] {
+        let key = |which| Self { link: format!("{} at its {which} fence", self.link), ..self.clone() }.lock_key();
+        ["outer", "inner"].map(|which| format!("{LOCK_CLASS}, {}", key(which)))
     }
 
     /// Makes this the only session that works for the link's group, whoever holds the lease.

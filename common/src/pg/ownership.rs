@@ -16,12 +16,19 @@ pub struct Owned {
     /// Its id and its kind in `pg_class`, if it is there.
     pub relation: Option<(u32, char)>,
     pub owner: String,
-    /// Statements that give it its privileges, its owner's included.
-    pub grants: Vec<String>,
-    /// The roles that those name.
-    pub roles: Vec<String>,
+    /// Its owner's are among them.
+    pub grants: Vec<Grant>,
     /// Whether it is a materialized view that has been filled.
     pub populated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    /// None means everybody.
+    pub role: Option<String>,
+    /// As GRANT lists them. MAINTAIN, which older servers lack, stands alone.
+    pub privileges: String,
+    pub grantable: bool,
 }
 
 /// The users' objects. A schema comes before what is in it, and a table before its sequences.

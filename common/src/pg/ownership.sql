@@ -15,25 +15,21 @@ SELECT coalesce(json_agg(json_build_object(
     'name', json_build_object('schema', nspname, 'name', name),
     'relation', CASE WHEN kind IS NOT NULL THEN json_build_array(id::int8, kind) END,
     'owner', pg_get_userbyid(owner),
-    -- Everybody may run a new function, or use a new type.
-    'grants', CASE WHEN word IN ('ROUTINE', 'TYPE') AND NOT is_public THEN ARRAY[format('REVOKE ALL ON %s %s FROM PUBLIC', word, identity)] ELSE '{}' END || grants,
-    'roles', coalesce(roles, '{}'),
-    'populated', populated
+    'grants', coalesce(grants, '[]'),
+  'populated', populated
 ) ORDER BY word <> 'SCHEMA', word = 'SEQUENCE', id), '[]')::text
 FROM objects JOIN pg_namespace n ON n.oid = namespace,
 LATERAL (SELECT (pg_identify_object(class, id, 0)).identity) AS named,
 LATERAL (
-    SELECT array_agg(format('GRANT %s ON %s %s TO %s%s', rights, word, identity,
-            CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)),
-        array_agg(DISTINCT pg_get_userbyid(grantee)) FILTER (WHERE grantee <> 0),
-        coalesce(bool_or(grantee = 0), false)
-    FROM (
-        SELECT grantee, is_grantable, string_agg(privilege, ', ') FROM (
+    SELECT json_agg(json_build_object('role', pg_get_userbyid(nullif(grantee, 0)), 'privileges', rights, 'grantable', is_grantable)
+                  ORDER BY grantee::regrole::text, is_grantable, rights)
+  FROM (
+        SELECT grantee, is_grantable, string_agg(privilege, ', ' ORDER BY privilege) FROM (
             SELECT grantee, is_grantable, privilege_type FROM aclexplode(privileges)
             UNION SELECT grantee, is_grantable, format('%s (%I)', privilege_type, attname)
             FROM pg_attribute, aclexplode(attacl) WHERE kind IS NOT NULL AND attrelid = id AND NOT attisdropped
-        ) AS single (grantee, is_grantable, privilege) GROUP BY grantee, is_grantable
+        ) AS single (grantee, is_grantable, privilege) GROUP BY grantee, is_grantable, privilege = 'MAINTAIN'
     ) AS given (grantee, is_grantable, rights)
-) AS granted (grants, roles, is_public)
+) AS granted (grants)
 WHERE nspname !~ '^(pg_.*|information_schema|syncline)$'
     AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND (deptype = 'e' OR deptype = 'i' AND word = 'ROUTINE'))

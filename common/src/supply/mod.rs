@@ -71,6 +71,7 @@ pub enum ToWorker {
     Recopy(Vec<Pattern>),
     /// `Readiness`. Then each `()` that it takes starts a step, which is answered with `Vec<String>` for preparing the
     /// target, a `Position` for finishing it, and `Vec<String>` for refreshing its views once more.
+    /// If the source is fenced already, there is only that last step.
     Cutover,
 }
 

@@ -7,7 +7,7 @@ mod undo;
 
 use std::time::Duration;
 
-use syncline_common::control::{Command, Order};
+use syncline_common::control::{Command, Lifting, Order};
 use syncline_common::definition::Label;
 use syncline_common::identity::Role;
 use syncline_common::pg::quote;
@@ -76,6 +76,7 @@ impl Coordinator {
                     Operation::Reverse { link: link.clone(), name: name.clone(), definition: definition.clone() };
                 self.change(id, async { Ok(reverse) }).await
             }
+            Command::Unseal { link } => self.undo_side(link, Side::Source, Lifting::Seal).await,
             Command::CutOver { link, at } => self.change(id, self.cut_over(link, *at)).await,
             Command::Drain { node, draining } => {
                 let checked = || if *draining { self.check_drain(&self.cluster(), node) } else { Ok(()) };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use syncline_common::backoff::Backoff;
-use syncline_common::control::{Manner, ToNode, When, slot_name};
+use syncline_common::control::{Lifting, Manner, Reversal, ToNode, When, slot_name};
 use syncline_common::definition::Label;
 use syncline_common::{Fault, Position, Result, Side};
 use tokio::time::Instant;
@@ -16,12 +16,17 @@ use crate::cluster::{Operation, role_for};
 fn left_on(side: Side, id: &str, fault: &Fault) -> String {
     let slot = slot_name(id);
     let sql = match side {
-        Side::Source => format!(
-            "SELECT pg_drop_replication_slot('{slot}');  -- it keeps the log from being removed\n    DROP PUBLICATION {slot};\n    DELETE FROM syncline.source_links WHERE link = '{id}';"
-        ),
-        Side::Target => format!("DELETE FROM syncline.target_links WHERE link = '{id}';"),
-    };
-    format!("the {side} is left as it is: {fault}\n  if it comes back, run there:\n    {sql}")
+        Side::Source => vec![
+    format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{slot}';  -- it keeps the log"),
+    format!("DROP PUBLICATION IF EXISTS {slot};"),
+    format!("DROP FUNCTION IF EXISTS syncline.fence_{id} CASCADE;  -- lifts a cutover's fence"),
+    format!("DROP SEQUENCE IF EXISTS syncline.fence_{id};"),
+    format!("DO $$ BEGIN DELETE FROM syncline.source_links WHERE link = '{id}'; EXCEPTION WHEN undefined_table THEN NULL; END $$;"),
+    "-- The tables in syncline.identities keep REPLICA IDENTITY FULL. With no link left: DROP SCHEMA syncline CASCADE;".into(),
+  ],
+  Side::Target => vec![format!("DELETE FROM syncline.target_links WHERE link = '{id}';")],
+ };
+    format!("the {side} is left as it is: {fault}\n  if it comes back, run there:\n    {}", sql.join("\n    "))
 }
 
 impl Coordinator {
@@ -29,7 +34,15 @@ impl Coordinator {
     pub(crate) async fn drop_link(&self, command: u64, link: Label, force: bool) -> Result<Vec<String>> {
         let mut left = Vec::new();
         let forget = async {
-            left = self.undo(command, std::slice::from_ref(&link), |fault| force || fault.is_gone()).await?;
+            // A cutover that was killed may have left its way back standing by.
+            let (cluster, standing_by) = (self.cluster(), Some(Reversal { of: link.clone(), from: None }));
+            let standby =
+                cluster.links.iter().find(|(_, other)| other.reversal == standing_by).map(|(name, _)| name.clone());
+            let names: Vec<Label> = standby.iter().chain([&link]).cloned().collect();
+            left = self.undo(command, &names, |fault| force || fault.is_gone()).await?;
+            if let Some(link) = standby {
+                self.propose(None, Operation::Forget { link }).await?;
+            }
             Ok(Operation::Forget { link: link.clone() })
         };
         self.change(command, forget).await.map(|()| left)
@@ -39,7 +52,7 @@ impl Coordinator {
     pub(super) async fn cut_over(&self, name: &Label, at: Position) -> Result<Operation> {
         self.propose(None, Operation::CutOver { link: name.clone(), at }).await?;
         for side in [Side::Target, Side::Source] {
-            self.undo_side(name, side).await.map_err(|fault| {
+            self.undo_side(name, side, Lifting::Nothing).await.map_err(|fault| {
                 Fault::Refused(format!("cannot undo link {name} on its {side}: {fault}\n  run the command again"))
             })?;
         }
@@ -63,7 +76,7 @@ impl Coordinator {
         }
         self.propose(None, Operation::Retire { links: names.into(), command }).await?;
         for (name, side) in names.iter().flat_map(|name| [(name, Side::Source), (name, Side::Target)]) {
-            match self.undo_side(name, side).await {
+            match self.undo_side(name, side, Lifting::All).await {
                 Err(fault) if forgive(&fault) => {
                     left.extend(cluster.links.get(name).map(|link| left_on(side, &link.id, &fault)))
                 }
@@ -79,7 +92,7 @@ impl Coordinator {
         Ok(left)
     }
 
-    async fn undo_side(&self, name: &Label, side: Side) -> Result<()> {
+    pub(super) async fn undo_side(&self, name: &Label, side: Side, fence: Lifting) -> Result<()> {
         let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
         loop {
             let cluster = self.cluster();
@@ -87,7 +100,7 @@ impl Coordinator {
             let Some(link) = cluster.links.get(name).filter(|link| link.retiring && link.seat(side).epoch > 0) else {
                 return Ok(());
             };
-            let undo = ToNode::<()>::Undo { link: link.id.clone(), keeps_fence: link.cut_over.is_some() };
+            let undo = ToNode::<()>::Undo { link: link.id.clone(), fence };
             let outcome = match cluster.contact(link.seat(side).node) {
                 Some(node) => self.member.endpoint().call(&node, &undo).await,
                 None => Err(Fault::Restart(format!("it has no {}", role_for(side)))),

@@ -3,6 +3,7 @@
 pub mod rights;
 
 use std::collections::{BTreeMap, BTreeSet};
+use syncline_common::pg::lease::Lease;
 
 use syncline_common::change::Name;
 use syncline_common::pg::ownership::{self, Owned};
@@ -15,17 +16,28 @@ use syncline_common::{Position, Result};
 use crate::Shared;
 use crate::target::stored::Stored;
 
-pub async fn serve(shared: &Shared, Stream { incoming, outgoing }: &mut Stream) -> Result<()> {
-    let (mut client, lease) = (shared.context.server()?.client().await?, shared.context.lease());
-    let survey: Survey = shared.ask(ToAgent::Survey).await?;
-    outgoing.send(&readiness(&mut client, &survey, shared).await?).await?;
+pub async fn serve(shared: &Shared, stream: &mut Stream) -> Result<()> {
+    let mut client = shared.context.server()?.client().await?;
+    let mut survey: Survey = shared.ask(ToAgent::Survey).await?;
+    stream.outgoing.send(&readiness(&mut client, &survey, shared).await?).await?;
+    if survey.sealed.is_none() {
+        stream.incoming.receive::<()>().await?;
+        survey = shared.ask(ToAgent::Survey).await?;
+        prepare_and_finish(&mut client, &survey, &shared.context.lease(), stream).await?;
+    }
+    stream.incoming.receive::<()>().await?;
+    stream.outgoing.send(&refresh(&mut client, &survey.objects).await?).await
+}
 
-    incoming.receive::<()>().await?;
-    let survey: Survey = shared.ask(ToAgent::Survey).await?;
-    let own = ownership::objects(&mut client).await?;
+/// The steps on either side of the fence's closing.
+async fn prepare_and_finish(
+    client: &mut Client,
+    survey: &Survey,
+    lease: &Lease,
+    Stream { incoming, outgoing }: &mut Stream,
+) -> Result<()> {
     // A view is refreshed as its owner, who must be able to read what it is made of.
-    let notes =
-        [rights::carry(&mut client, &survey.objects, &own).await?, refresh(&mut client, &survey.objects, &own).await?];
+    let notes = [rights::carry(client, &lease.link, &survey.objects).await?, refresh(client, &survey.objects).await?];
     let mut numbering: Vec<(Name, String)> = client.json(include_str!("sequences.sql"), &[&lease.link]).await?;
     let carried: BTreeSet<&Name> = survey.sequences.iter().collect();
     numbering.retain(|(sequence, _)| !carried.contains(sequence));
@@ -37,10 +49,7 @@ pub async fn serve(shared: &Shared, Stream { incoming, outgoing }: &mut Stream) 
     // Once this commit is on disk, so is all that import has done, and the log's end lies past it.
     let link = quote::literal(&lease.link);
     client.run(&format!("SET LOCAL synchronous_commit = on; {numbering} UPDATE syncline.target_links SET epoch = epoch WHERE link = {link}")).await?;
-    outgoing.send(&client.json::<Position>("SELECT to_json(pg_current_wal_flush_lsn())::text", &[]).await?).await?;
-
-    incoming.receive::<()>().await?;
-    outgoing.send(&refresh(&mut client, &survey.objects, &own).await?).await
+    outgoing.send(&client.json::<Position>("SELECT to_json(pg_current_wal_flush_lsn())::text", &[]).await?).await
 }
 
 async fn readiness(client: &mut Client, survey: &Survey, shared: &Shared) -> Result<Readiness> {
@@ -66,7 +75,8 @@ async fn readiness(client: &mut Client, survey: &Survey, shared: &Shared) -> Res
 }
 
 /// Fills the materialized views that are filled on the source. Returns why not, for each that could not be.
-async fn refresh(client: &mut Client, source: &[Owned], own: &[Owned]) -> Result<Vec<String>> {
+async fn refresh(client: &mut Client, source: &[Owned]) -> Result<Vec<String>> {
+    let own = ownership::objects(client).await?;
     let populated: BTreeSet<&Name> =
         source.iter().filter(|object| object.populated).map(|object| &object.name).collect();
     let views: BTreeMap<u32, &Name> = own

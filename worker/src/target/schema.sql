@@ -10,14 +10,15 @@ CREATE TABLE syncline.target_links (
   deletes bigint NOT NULL DEFAULT 0,
   truncates bigint NOT NULL DEFAULT 0,
   settled bigint NOT NULL DEFAULT 0,
-      object_edition bigint NOT NULL DEFAULT 0, -- that of the last change to a type or a function
-sync_group text,
-    sync_point bigint,
-    synced_at timestamptz,
-    early pg_lsn[] NOT NULL DEFAULT '{}', -- the commits beyond the position that the sync point includes
-    manager_group text, -- the group's id, and the round that its latest manager began with
-    manager_round bigint,
-    control json, -- whether import runs, and by which method
+  object_edition bigint NOT NULL DEFAULT 0, -- that of the last change to a type or a function
+  sync_group text,
+  sync_point bigint,
+  synced_at timestamptz,
+  early pg_lsn[] NOT NULL DEFAULT '{}', -- the commits beyond the position that the sync point includes
+  manager_group text, -- the group's id, and the round that its latest manager began with
+  manager_round bigint,
+  control json, -- whether import runs, and by which method
+  handed_over json NOT NULL DEFAULT '[]', -- the objects that a cutover gives their source's owners and privileges
   grouping json -- which import group takes which rows, for as long as target_groups has rows for the link
 );
 

@@ -111,7 +111,7 @@ impl<'a> Pair<'a> {
         let mask = (unit.bytes / BUCKET_BYTES).clamp(1, MOST_BUCKETS).next_power_of_two() as u32 - 1;
         let [mut source, mut target] = self.ask(unit, plan, Query::Sums { mask }).await?;
         let (there, here) = tokio::try_join!(source.sums(), target.sums())?;
-        let note = plan.is_mixed.then(|| "it may hold others' rows too, so only the source's were looked for".into());
+        let note = plan.caveat(unit);
         let [source_rows, target_rows] = [&there, &here].map(|sums| sums.values().map(|(rows, _)| rows).sum());
         let mut report = TableReport { source_rows, target_rows, ..unit.report(Verdict::Equal, note) };
 

@@ -66,6 +66,25 @@ impl Unit {
 }
 
 impl Plan {
+    /// What "equal" does not mean for this table.
+    pub fn caveat(&self, unit: &Unit) -> Option<String> {
+        let is_retyped = |column: &&Compared| {
+            let is_sent =
+                |table: &Table| table.mapped.as_ref().is_none_or(|mapped| !mapped.constants.contains_key(&column.name));
+            column.cast.is_some() && unit.feeders.iter().all(is_sent)
+        };
+        let retyped = quote::join(
+            self.comparison.columns.iter().filter(is_retyped).map(|column| quote::shown(&column.name)),
+            ", ",
+        );
+        let caveats = [
+            self.is_mixed.then(|| "it may hold others' rows too, so only the source's were looked for".into()),
+            (!retyped.is_empty())
+                .then(|| format!("compared after conversion to the target's own type, which may round: {retyped}")),
+        ];
+        Some(quote::join(caveats.into_iter().flatten(), "; ")).filter(|all| !all.is_empty())
+    }
+
     /// The compared columns of table `t`.
     pub fn values(&self) -> Vec<String> {
         self.comparison.columns.iter().map(|column| format!("t.{}", quote::name(&column.name))).collect()
