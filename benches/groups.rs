@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use syncline_lab::race::{Builtin, ROUNDS, Workload, is_chosen, median, servers, timed};
+use syncline_lab::race::{Builtin, Workload, is_chosen, median, rounds, servers, timed};
 use syncline_lab::{Node, Shards, assert_equal, definition};
 
 const SIDES: [&str; 2] = ["east", "west"];
@@ -21,6 +21,7 @@ fn two_phase(side: usize) -> Workload {
         schema: "CREATE TABLE accounts (id int PRIMARY KEY, balance bigint); CREATE TABLE entries (id int PRIMARY KEY, account int);".into(),
         rows: format!("INSERT INTO accounts SELECT g, 0 FROM generate_series(0, {BRANCHES}) g;"),
         changes: (0..BRANCHES).map(branch).collect(),
+        ..Workload::default()
     }
 }
 
@@ -94,7 +95,7 @@ fn main() {
         println!(
             "{}: {:.2}x",
             workloads[0].name,
-            median((0..ROUNDS).map(|round| race(&workloads, round % 2 == 0)).collect())
+            median((0..rounds()).map(|round| race(&workloads, round % 2 == 0)).collect())
         );
     }
     for interval in ["1s", "100ms"].into_iter().filter(|_| is_chosen("lag")) {

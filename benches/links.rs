@@ -6,18 +6,6 @@ use syncline_lab::{Cluster, Node, Postgres, assert_equal, definition};
 
 const LINKS: usize = 50;
 const IDLE: Duration = Duration::from_secs(20);
-/// Linux counts processor time in these, per second.
-const TICKS: f64 = 100.0;
-
-fn processor_seconds(node: &Node) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", node.pid())).unwrap();
-    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS
-}
-
-fn resident_mib(node: &Node) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.pid())).unwrap();
-    status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
-}
 
 fn main() {
     let settings = "max_replication_slots = 200\nmax_wal_senders = 200\nmax_connections = 600";
@@ -41,11 +29,11 @@ fn main() {
     pairs.iter().for_each(|(source, target)| assert_equal(source, target, ""));
 
     std::thread::sleep(IDLE / 4);
-    let before: Vec<f64> = cluster.nodes.values().map(processor_seconds).collect();
+    let before: Vec<f64> = cluster.nodes.values().map(Node::processor_seconds).collect();
     std::thread::sleep(IDLE);
     for ((name, node), before) in cluster.nodes.iter().zip(before) {
-        let share = 100.0 * (processor_seconds(node) - before) / IDLE.as_secs_f64();
-        println!("{}: {} MiB resident, {share:.1}% of a core when idle", Cluster::role(name), resident_mib(node));
+        let share = 100.0 * (node.processor_seconds() - before) / IDLE.as_secs_f64();
+        println!("{}: {} MiB resident, {share:.1}% of a core when idle", Cluster::role(name), node.memory_mib("VmRSS"));
     }
     let sessions =
         [&here, &there].map(|server| server.admin().count("pg_stat_activity WHERE application_name = 'syncline'"));

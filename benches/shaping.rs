@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use syncline_lab::race::{ROUNDS, Workload, is_chosen, median, servers, timed};
+use syncline_lab::race::{Workload, is_chosen, median, rounds, servers, timed};
 use syncline_lab::{Database, Node, compile, definition, eventually, rule};
 
 const PASS_C: &str = "#include \"syncline_routine.h\"
@@ -95,7 +95,7 @@ fn load(workload: &Workload) -> f64 {
 }
 
 fn main() {
-    let rounds = std::env::var("ROUNDS").map_or(ROUNDS, |rounds| rounds.parse().unwrap());
+    let rounds = rounds();
     let only = std::env::var("WORKLOAD").ok();
     for workload in
         ["bank", "bulk"].into_iter().filter(|name| only.as_deref().is_none_or(|only| only == *name)).map(Workload::read)

@@ -1,8 +1,6 @@
 //! Start-up and schema changes on a source with 2,000 tables, each with a sequence: `cargo bench --bench tables`.
 
-use std::time::Instant;
-
-use syncline_lab::race::median;
+use syncline_lab::race::{clocked, median};
 use syncline_lab::{DEFINITIONS, Database, Node, Postgres, assert_equal};
 
 const TABLES: usize = 2000;
@@ -17,9 +15,7 @@ const STATEMENTS: [&str; 6] = [
 ];
 
 fn seconds(work: impl FnOnce()) -> f64 {
-    let began = Instant::now();
-    work();
-    began.elapsed().as_secs_f64()
+    clocked(work).as_secs_f64()
 }
 
 /// The first time in a session, and the median after that.

@@ -6,6 +6,7 @@ mod net;
 mod node;
 mod postgres;
 pub mod race;
+pub mod relay;
 mod shards;
 
 use std::sync::atomic::{AtomicBool, Ordering};

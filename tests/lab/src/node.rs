@@ -125,6 +125,19 @@ impl Node {
         self.process.as_ref().unwrap().id()
     }
 
+    pub fn processor_seconds(&self) -> f64 {
+        /// Linux counts processor time in these, per second.
+        const TICKS: f64 = 100.0;
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS
+    }
+
+    /// `VmRSS` is what is resident now, and `VmHWM` the most that has been.
+    pub fn memory_mib(&self, which: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status.split(which).nth(1).unwrap().split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >> 10
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }

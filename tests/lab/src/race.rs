@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::{Database, Postgres};
 
-pub const ROUNDS: usize = 3;
+/// How often each figure is measured, which `ROUNDS` in the environment overrides.
+pub fn rounds() -> usize {
+    std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().unwrap())
+}
 
 /// A source's and a target's server.
 pub fn servers() -> [Arc<Postgres>; 2] {
@@ -24,10 +27,16 @@ pub fn is_chosen(name: &str) -> bool {
 #[derive(Clone, Default)]
 pub struct Workload {
     pub name: String,
+    /// The comment that its file starts with.
+    pub about: String,
     pub schema: String,
     /// The rows that are there at the start.
     pub rows: String,
     pub changes: String,
+    /// What a session does that stays open throughout.
+    pub open: String,
+    /// Whether the backlog gets no more restart points than the server logs by itself.
+    pub sparse: bool,
 }
 
 impl Workload {
@@ -37,14 +46,22 @@ impl Workload {
         let section = |heading: &str| {
             text.split("-- @").find_map(|part| part.strip_prefix(heading)).unwrap_or_default().to_string()
         };
-        Self { name: name.into(), schema: section("schema"), rows: section("source"), changes: section("changes") }
+        Self {
+            name: name.into(),
+            about: text.lines().next().unwrap()[3..].trim_end_matches('.').into(),
+            schema: section("schema"),
+            rows: section("source"),
+            changes: section("changes"),
+            open: section("open"),
+            sparse: text.contains("-- @sparse"),
+        }
     }
 
     /// A server logs a decoding restart point every 15 s. This short backlog gets as many as one of some minutes has.
     pub fn write_backlog(&self, source: &Database) {
         std::thread::scope(|scope| {
             let writer = scope.spawn(|| source.sql(&format!("SET synchronous_commit = off; {}", self.changes)));
-            while !writer.is_finished() && source.server.major() >= 16 {
+            while !writer.is_finished() && !self.sparse && source.server.major() >= 16 {
                 source.sql("SELECT pg_log_standby_snapshot(), pg_sleep(0.5)");
             }
         });
@@ -61,6 +78,10 @@ pub struct Builtin {
 
 impl Builtin {
     pub fn new(source: &Database, target: &Database) -> Self {
+        Self::through(&source.socket(), source, target)
+    }
+
+    pub fn through(connection: &str, source: &Database, target: &Database) -> Self {
         let (name, marker) = (format!("rival_{}_{}", source.name, target.name), format!("rival.{}", source.name));
         let table =
             format!("CREATE SCHEMA IF NOT EXISTS rival; CREATE TABLE IF NOT EXISTS {marker} (id serial PRIMARY KEY);");
@@ -71,8 +92,7 @@ impl Builtin {
               FROM pg_namespace WHERE nspname !~ '^(pg_.*|information_schema|syncline)$' \gexec"
         ));
         target.sql(&format!(
-            "{table} CREATE SUBSCRIPTION {name} CONNECTION '{}' PUBLICATION {name} WITH (binary)",
-            source.socket()
+            "{table} CREATE SUBSCRIPTION {name} CONNECTION '{connection}' PUBLICATION {name} WITH (binary)"
         ));
         let builtin = Self { source: source.clone(), target: target.clone(), name };
         builtin.until("NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srsubstate <> 'r')");
@@ -103,6 +123,10 @@ impl Builtin {
 
 pub fn timed(target: &Database, work: impl FnOnce()) -> Duration {
     target.sql("VACUUM ANALYZE; CHECKPOINT");
+    clocked(work)
+}
+
+pub fn clocked(work: impl FnOnce()) -> Duration {
     let began = Instant::now();
     work();
     began.elapsed()
