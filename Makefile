@@ -1,6 +1,6 @@
 # Each target finds PostgreSQL's server programs, or installs them. PG_BIN chooses an installation.
 
-.PHONY: demo test
+.PHONY: demo test deb test-deploy
 
 demo:
 	@scripts/install-prerequisites
@@ -9,3 +9,14 @@ demo:
 test:
 	@scripts/install-prerequisites --for-tests
 	cargo test --workspace --locked
+
+deb:
+	cargo build --release --locked
+	deploy/debian/build target/release/syncline target/package
+
+# Needs Debian, root, Docker with Compose, debootstrap and dpkg-dev. It tests the last commit.
+test-deploy:
+	@scripts/install-prerequisites
+	tests/deploy/cargo-install target/package/installed
+	tests/deploy/package target/package/installed
+	tests/deploy/compose target/package/installed

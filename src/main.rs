@@ -2,14 +2,18 @@
 
 mod commands;
 mod control;
+mod help;
 mod local;
 mod logging;
+mod monitoring;
 mod preflight;
 mod print;
+mod systemd;
+mod trends;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use syncline_common::identity::Role;
 use syncline_common::{Fault, Result};
 
@@ -23,12 +27,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Replicates PostgreSQL to PostgreSQL, exactly once.
 #[derive(Parser)]
-#[command(
-    name = "syncline",
-    version,
-    max_term_width = 110,
-    after_help = "Start with: syncline run --source URL --target URL"
-)]
+#[command(name = "syncline", version, max_term_width = 110)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -46,7 +45,12 @@ enum Command {
     /// List every unmet prerequisite with its fix, and change nothing
     Check(check::Options),
     /// Copy a database and follow it, with all roles in this process
-    Run(run::Options),
+    Run {
+        #[command(flatten)]
+        links: run::Options,
+        #[command(flatten)]
+        monitoring: monitoring::Options,
+    },
     /// Show each link's state, lag and errors
     Status(status::Options),
     /// Return once the targets show all that the sources have committed
@@ -95,11 +99,33 @@ enum Command {
     /// List, drain, remove or recover nodes
     #[command(subcommand)]
     Node(node::Command),
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command, for a package
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     /// Serve a routine in a shared library, as a worker's child
     #[command(hide = true)]
     RoutineHost { library: PathBuf },
     #[command(flatten)]
     Datareplicator(hds::Command),
+}
+
+impl Command {
+    /// Only the commands that run a node have these options.
+    fn monitoring(&self) -> Option<monitoring::Options> {
+        match self {
+            Self::Run { monitoring, .. } => Some(*monitoring),
+            Self::Coordinator(serve::CoordinatorOptions { node, .. })
+            | Self::Agent(node)
+            | Self::Worker(serve::WorkerOptions { node, .. }) => Some(node.monitoring),
+            _ => None,
+        }
+    }
+}
+
+fn command() -> clap::Command {
+    help::with_examples(Arguments::command())
 }
 
 fn usual_data_dir() -> Result<PathBuf> {
@@ -109,14 +135,22 @@ fn usual_data_dir() -> Result<PathBuf> {
 }
 
 async fn dispatch(arguments: Arguments) -> Result<()> {
-    if let Command::RoutineHost { library } = &arguments.command {
-        return syncline_routine::library::host(library);
-    }
-    let folder = &arguments.data_dir.map_or_else(usual_data_dir, Ok)?;
-    match arguments.command {
+    let folder = match &arguments.command {
+        Command::RoutineHost { library } => return syncline_routine::library::host(library),
+        Command::Completions { shell } => return help::completions(command(), *shell),
+        Command::ManPages { folder } => return help::man_pages(command(), folder),
+        _ => &arguments.data_dir.map_or_else(usual_data_dir, Ok)?,
+    };
+    let Some(monitoring) = arguments.command.monitoring() else { return execute(arguments.command, folder).await };
+    monitoring.start(folder).await?;
+    systemd::supervised(execute(arguments.command, folder)).await
+}
+
+async fn execute(command: Command, folder: &Path) -> Result<()> {
+    match command {
         Command::Demo(options) => demo::run(options).await,
         Command::Check(options) => check::run(options).await,
-        Command::Run(options) => run::run(options, folder).await,
+        Command::Run { links, .. } => run::run(links, folder).await,
         Command::Status(options) => status::run(options, folder).await,
         Command::Wait(options) => wait::run(options, folder).await,
         Command::Start(options) => start::run(options, folder).await,
@@ -142,7 +176,9 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
         }
         Command::Token(options) => token::run(options, folder).await,
         Command::Login(options) => login::run(options, folder).await,
-        Command::RoutineHost { .. } => unreachable!("it needs no data folder, and is served above"),
+        Command::RoutineHost { .. } | Command::Completions { .. } | Command::ManPages { .. } => {
+            unreachable!("it needs no data folder, and is served above")
+        }
         Command::Node(command) => node::run(command, folder).await,
     }
 }
@@ -150,13 +186,13 @@ async fn dispatch(arguments: Arguments) -> Result<()> {
 fn main() {
     let mut words: Vec<_> = std::env::args_os().collect();
     // Linked under the name of one of Datareplicator's commands, it is that command.
-    let called = words.first().and_then(|program| std::path::Path::new(program).file_name()?.to_str());
+    let called = words.first().and_then(|program| Path::new(program).file_name()?.to_str());
     if let Some(name) = called.filter(|name| hds::Command::has_subcommand(name)).map(String::from) {
         words.splice(..1, ["syncline".into(), name.into()]);
     }
-    let arguments = Arguments::parse_from(words);
-    let serves =
-        matches!(arguments.command, Command::Run(_) | Command::Coordinator(_) | Command::Agent(_) | Command::Worker(_));
+    let arguments =
+        Arguments::from_arg_matches(&command().get_matches_from(words)).unwrap_or_else(|error| error.exit());
+    let serves = arguments.command.monitoring().is_some();
     arguments.logging.install(serves);
     // Links do their heavy work on threads of their own, so these only move messages.
     let threads = syncline_common::cores().div_ceil(2).min(if serves { 8 } else { 1 });

@@ -1,9 +1,9 @@
-//! What people read.
+//! What people read. Styles show only on a terminal, and never with `NO_COLOR`.
 
 use std::io::Write as _;
 
 use bytesize::ByteSize;
-use comfy_table::{Table, presets};
+use console::{Alignment, measure_text_width, pad_str, strip_ansi_codes, style};
 use serde::Serialize;
 use syncline_common::Fault;
 use syncline_common::pg::quote;
@@ -16,7 +16,9 @@ pub fn out(text: impl std::fmt::Display) {
 
 pub fn fault(fault: &Fault) {
     let remedy = fault.remedy("LINK").map_or(String::new(), |remedy| format!("\nremedy: {remedy}"));
-    let _ = writeln!(std::io::stderr(), "error: {fault}{remedy}");
+    // A fault may quote a status, which is styled for standard output.
+    let (label, fault) = (style("error:").for_stderr().red().bold(), fault.to_string());
+    let _ = writeln!(std::io::stderr(), "{label} {}{remedy}", strip_ansi_codes(&fault));
 }
 
 pub fn json(value: &impl Serialize) -> String {
@@ -28,13 +30,32 @@ pub fn word(value: &impl Serialize) -> String {
     json(value).trim_matches('"').into()
 }
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+pub fn table<R: AsRef<[String]>>(
+    header: impl IntoIterator<Item = &'static str>,
+    rows: impl Iterator<Item = R>,
+) -> String {
+    let (header, rows) =
+        (Vec::from_iter(header.into_iter().map(|name| style(name).bold().to_string())), Vec::from_iter(rows));
+    let lines = || [&header[..]].into_iter().chain(rows.iter().map(R::as_ref));
+    let widths = Vec::from_iter(
+        (0..header.len()).map(|at| lines().map(|line| measure_text_width(&line[at])).fold(0, usize::max)),
+    );
+    let line = |cells: &[String]| {
+        let padded = cells.iter().zip(&widths).map(|(cell, width)| pad_str(cell, *width, Alignment::Left, None));
+        quote::join(padded, "  ").trim_end().to_string()
+    };
+    quote::join(lines().map(line), "\n")
+}
+
+/// A state or a label, in the colour of how much it needs somebody's attention.
+fn signal(word: &str) -> String {
+    match word {
+        "importing" | "running" | "up" | "leader" => style(word).green(),
+        "failed" | "down" | "error" => style(word).red().bold(),
+        "starting" | "copying" | "paused" | "settling" | "draining" | "learner" | "remedy" => style(word).yellow(),
+        _ => style(word),
     }
-    table.trim_fmt()
+    .to_string()
 }
 
 fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
@@ -82,12 +103,23 @@ pub fn nodes<'a>(nodes: impl Iterator<Item = &'a NodeStatus>, status: &Status) -
             true => "up",
         };
         let links = or_dash((node.links > 0).then_some(node.links), |links| links.to_string());
-        [node.name.to_string(), node.role.to_string(), state.into(), or_dash(node.address.clone(), String::from), links]
+        [
+            node.name.to_string(),
+            node.role.to_string(),
+            signal(state),
+            or_dash(node.address.clone(), String::from),
+            links,
+        ]
     };
     table(["NODE", "ROLE", "STATE", "ADDRESS", "LINKS"], nodes.map(row))
 }
 
 pub fn status(status: &Status) -> String {
+    status_with(status, None)
+}
+
+/// Trends go below the table of links, which then leaves out the method to make room for long names.
+pub fn status_with(status: &Status, trends: Option<&str>) -> String {
     let up = status.nodes.iter().filter(|node| node.up).count();
     let mut text = match &status.leader {
         Some(leader) => format!("{up} of {} nodes are up, led by {leader}", status.nodes.len()),
@@ -100,28 +132,24 @@ pub fn status(status: &Status) -> String {
         return text + "\n\nno link is defined";
     }
     let row = |link: &LinkStatus| {
-        [
-            link.name.to_string(),
-            word(&link.state),
-            word(&link.method),
+        let method = trends.is_none().then(|| word(&link.method));
+        let figures = [
             or_dash(link.lag_seconds, seconds),
             or_dash(link.lag_bytes, bytes),
             or_dash(link.retained_bytes, bytes),
             format!("{:.0}", link.changes_per_second),
-            or_dash(link.slowest_stage, |stage| word(&stage)),
-        ]
+            or_dash(link.slowest_stage, |stage| stage.word().into()),
+        ];
+        Vec::from_iter([link.name.to_string(), signal(&word(&link.state))].into_iter().chain(method).chain(figures))
     };
-    text += &format!(
-        "\n\n{}",
-        table(
-            ["LINK", "STATE", "METHOD", "LAG", "BEHIND", "RETAINED", "CHANGES/S", "SLOWEST"],
-            status.links.iter().map(row)
-        )
-    );
+    let header = ["LINK", "STATE", "METHOD", "LAG", "BEHIND", "RETAINED", "CHANGES/S", "SLOWEST"].into_iter();
+    text += "\n\n";
+    text += &table(header.filter(|name| trends.is_none() || *name != "METHOD"), status.links.iter().map(row));
+    text.extend(trends.map(|trends| format!("\n\n{trends}")));
     let row = |group: &GroupStatus| {
         [
             group.name.to_string(),
-            word(&group.state),
+            signal(&word(&group.state)),
             or_dash(group.sync_point, |number| number.to_string()),
             or_dash(group.held_by.as_ref(), ToString::to_string),
             group.unmatched_branches.to_string(),
@@ -161,6 +189,7 @@ pub fn status(status: &Status) -> String {
 fn details<'a>(heading: &str, lines: impl Iterator<Item = (&'a str, Option<String>)>, notes: &[String]) -> String {
     let lines =
         lines.filter_map(|(label, line)| Some((label, line?))).chain(notes.iter().map(|note| ("note", note.clone())));
-    let text: String = lines.map(|(label, line)| format!("\n  {label}: {}", line.replace('\n', "\n  "))).collect();
+    let text: String =
+        lines.map(|(label, line)| format!("\n  {}: {}", signal(label), line.replace('\n', "\n  "))).collect();
     if text.is_empty() { text } else { format!("\n\n{heading}{text}") }
 }

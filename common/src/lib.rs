@@ -15,6 +15,7 @@ pub mod identity;
 pub mod leader;
 pub mod mapped;
 pub mod member;
+pub mod monitor;
 pub mod pg;
 pub mod position;
 pub mod queue;

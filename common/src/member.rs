@@ -11,6 +11,7 @@ use crate::control::{ToCoordinator, Welcome};
 use crate::definition::Label;
 use crate::identity::{self, Authority, Credentials, Der, Identity};
 use crate::leader::Leader;
+use crate::monitor::{Sheet, catalog};
 use crate::transport::Endpoint;
 use crate::{Fault, Result, blocking, folder, lock};
 
@@ -89,6 +90,13 @@ impl Member {
 
     pub fn authority(&self) -> Option<Authority> {
         lock(&self.stored).authority.clone()
+    }
+
+    pub fn measure(&self, sheet: &Sheet) {
+        let (labels, certified) =
+            ([("role", self.identity.role.word())], lock(&self.stored).credentials.certified().ok());
+        sheet.set(&catalog::CERTIFICATE_EXPIRY, &labels, certified.as_ref().map(|certified| certified.expires));
+        sheet.set(&catalog::CERTIFICATE_RENEWAL, &labels, certified.map(|certified| certified.renewal_due()));
     }
 
     /// Remembers where the coordinators are, for after a restart.

@@ -25,6 +25,10 @@ pub enum Gear {
     Ranges,
 }
 
+/// An agent's note, on which an alert rests.
+pub const ON_ONE_DISK: &str =
+    "the retained log has passed max_source_wal, so some changes are now held on one disk only";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Extraction {
     pub gear: Gear,
@@ -117,6 +121,8 @@ pub struct Import {
     pub drained: bool,
     pub queue_bytes: u64,
     pub counts: Counts,
+    /// What this worker has imported since it took the link on. Nothing resets it.
+    pub counts_here: Counts,
     pub changes_per_second: f64,
     /// Batches that had to be replayed in order.
     pub replays: u64,
@@ -197,6 +203,25 @@ pub enum Stage {
     Import,
 }
 
+impl Stage {
+    pub fn word(self) -> &'static str {
+        ["decode", "send", "import"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ByStage<T> {
+    pub decode: T,
+    pub send: T,
+    pub import: T,
+}
+
+impl<T> ByStage<T> {
+    pub fn each(self) -> [(Stage, T); 3] {
+        [(Stage::Decode, self.decode), (Stage::Send, self.send), (Stage::Import, self.import)]
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LinkStatus {
     pub name: Label,
@@ -216,6 +241,9 @@ pub struct LinkStatus {
     pub read_position: Option<Position>,
     pub lag_seconds: Option<f64>,
     pub lag_bytes: Option<u64>,
+    /// Each stage's share of the lag, and the log that waits for it.
+    pub stage_lag_seconds: Option<ByStage<f64>>,
+    pub stage_lag_bytes: ByStage<Option<u64>>,
     /// The stage with the most log waiting before it.
     pub slowest_stage: Option<Stage>,
     pub retained_bytes: Option<u64>,

@@ -4,7 +4,9 @@
 mod cluster;
 mod commands;
 mod examine;
+mod lag;
 mod local;
+mod measure;
 mod orders;
 mod placement;
 mod raft;
@@ -15,6 +17,7 @@ mod sync;
 mod voters;
 mod waiting;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -24,6 +27,7 @@ use openraft::async_runtime::WatchReceiver;
 use syncline_common::definition::Label;
 use syncline_common::identity::{self, Authority, Credentials, Identity, MemberId, Role};
 use syncline_common::member::{CONTROL_FILE, Member, NODE_FILE, Stored};
+use syncline_common::monitor::Enrolment;
 use syncline_common::{Fault, Result, blocking, folder};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -70,6 +74,8 @@ pub struct Coordinator {
     cluster: watch::Receiver<Arc<Cluster>>,
     hearing: Mutex<Hearing>,
     desks: sync::Desks,
+    /// By link id.
+    trails: Mutex<BTreeMap<String, lag::Trail>>,
 }
 
 impl Coordinator {
@@ -83,13 +89,14 @@ impl Coordinator {
             move || Store::open(&folder)
         });
         let (raft, cluster, network) = raft::start(store.await?, &member, address.clone()).await?;
-        let (hearing, desks) = Default::default();
-        Ok(Arc::new(Self { member, authority, folder, address, raft, network, cluster, hearing, desks }))
+        let (hearing, desks, trails) = Default::default();
+        Ok(Arc::new(Self { member, authority, folder, address, raft, network, cluster, hearing, desks, trails }))
     }
 
     /// Serves until it fails, or the cluster turns it away. May be cancelled.
     pub async fn run(self: Arc<Self>) -> Fault {
         let _server = AbortOnDropHandle::new(tokio::spawn(self.member.endpoint().clone().serve(self.clone())));
+        let _monitored = Enrolment::of(self.clone());
         tokio::select! {
             never = steer::run(&self) => match never {},
             fault = self.member.attend(self.address.clone()) => fault,

@@ -156,15 +156,18 @@ impl Coordinator {
 
     /// Initializing discards what a link has read, so it is refused where that is more than the operator may think.
     pub(crate) async fn check_initial_start(&self, names: &[Label], force: bool) -> Result<()> {
-        let (cluster, status) = (self.cluster(), self.status().await);
+        let cluster = self.cluster();
+        let reports = self.reports(&cluster).await;
         let whole = |link: &&Label| {
             cluster
                 .group_of(link)
                 .is_some_and(|(_, group)| group.definition.links.iter().all(|member| names.contains(member)))
         };
         cluster.refuse_members(&names.iter().filter(|link| !whole(link)).cloned().collect::<Vec<_>>())?;
-        for link in status.links.iter().filter(|link| names.is_empty() || names.contains(&link.name)) {
-            let (name, Some(stored)) = (&link.name, cluster.links.get(&link.name)) else { continue };
+        for (name, stored) in cluster.links.iter().filter(|(name, _)| names.is_empty() || names.contains(name)) {
+            let state = reports.status(&cluster, name, stored).state;
+            // The link's whole lag would count log that has not been read.
+            let queued_seconds = reports.extraction(stored).and_then(|agent| agent.detail.lag_seconds);
             cluster.in_service(name)?;
             let refusal = if stored.definition.copy == CopyRule::Append {
                 format!(
@@ -172,9 +175,9 @@ impl Coordinator {
                 )
             } else if stored.retiring || !stored.established {
                 continue;
-            } else if names.is_empty() && !matches!(link.state, LinkState::Stopped | LinkState::Failed) {
+            } else if names.is_empty() && !matches!(state, LinkState::Stopped | LinkState::Failed) {
                 "is not stopped: stop every link first, or name those to initialize".into()
-            } else if !force && link.lag_seconds.is_none_or(|lag| lag > 0.0) {
+            } else if !force && queued_seconds.is_none_or(|lag| lag > 0.0) {
                 "may hold changes that are not imported: import them first, or discard them with --force (hdsstart -f)"
                     .into()
             } else {

@@ -1,7 +1,7 @@
 //! Asking the nodes how their links are, and making one status of it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
@@ -9,7 +9,7 @@ use syncline_common::control::Reversal;
 use syncline_common::control::{ToNode, slot_name};
 use syncline_common::definition::Label;
 use syncline_common::identity::MemberId;
-use syncline_common::report::{Extraction, Import, LinkState, LinkStatus, NodeStatus, Reported, Stage, Status};
+use syncline_common::report::{ByStage, Extraction, Import, LinkState, LinkStatus, NodeStatus, Reported, Status};
 use syncline_common::round::Course;
 use syncline_common::{Fault, Position, Side, lock};
 
@@ -28,6 +28,8 @@ type ByNode<T> = BTreeMap<MemberId, BTreeMap<String, Reported<T>>>;
 pub struct Reports {
     agents: ByNode<Extraction>,
     workers: ByNode<Import>,
+    /// By link id.
+    lags: BTreeMap<String, ByStage<f64>>,
 }
 
 impl Reports {
@@ -89,7 +91,17 @@ impl Coordinator {
 
     pub(crate) async fn reports(&self, cluster: &Cluster) -> Reports {
         let (agents, workers) = tokio::join!(self.gather(cluster, Side::Source), self.gather(cluster, Side::Target));
-        Reports { agents, workers }
+        let (mut reports, mut trails) = (Reports { agents, workers, lags: BTreeMap::new() }, lock(&self.trails));
+        let (mut earlier, now, silent) = (std::mem::take(&mut *trails), Instant::now(), Import::default());
+        for link in cluster.links.values() {
+            let trail = trails.entry(link.id.clone()).or_insert(earlier.remove(&link.id).unwrap_or_default());
+            if let (Some(Reported { detail: agent, .. }), worker) = reports.of(link) {
+                let worker = worker.map_or(&silent, |worker| &worker.detail);
+                trail.note(agent, worker, now);
+                reports.lags.extend(trail.shares(agent, worker, now).map(|shares| (link.id.clone(), shares)));
+            }
+        }
+        reports
     }
 
     pub async fn status(&self) -> Status {
@@ -161,13 +173,17 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
         (import.as_ref().map(|one| one.queue_bytes), extraction.unwrap_or_default(), import.unwrap_or_default());
     let read_position = if import.drained { import.received } else { import.applied };
     let between = |later: Option<Position>, earlier: Option<Position>| Some(later?.bytes_since(earlier?));
-    let waiting = [
-        (between(extraction.source_position, extraction.extracted_position), Stage::Decode),
-        (between(extraction.extracted_position, import.received), Stage::Send),
-        (between(import.received, read_position), Stage::Import),
-    ];
-    let slowest =
-        waiting.into_iter().filter(|(bytes, _)| *bytes >= Some(CAUGHT_UP_BYTES / 16)).max_by_key(|(bytes, _)| *bytes);
+    let waiting = ByStage {
+        decode: between(extraction.source_position, extraction.extracted_position),
+        send: between(extraction.extracted_position, import.received),
+        import: between(import.received, read_position),
+    };
+    let lag = reports.lags.get(&link.id).copied();
+    let slowest = waiting
+        .each()
+        .into_iter()
+        .filter(|(_, bytes)| *bytes >= Some(CAUGHT_UP_BYTES / 16))
+        .max_by_key(|(_, bytes)| *bytes);
     let phase = match &link.reversal {
         _ if link.cut_over.is_some() => {
             Some(format!("it has been cut over, and its source is fenced until `syncline drop {name}`"))
@@ -192,9 +208,11 @@ fn link_status(cluster: &Cluster, reports: &Reports, name: &Label, link: &Link) 
         extracted_position: extraction.extracted_position,
         write_position: import.received,
         read_position,
-        lag_seconds: extraction.lag_seconds,
+        lag_seconds: lag.map(|lag| lag.decode + lag.send + lag.import),
         lag_bytes: between(extraction.source_position, read_position),
-        slowest_stage: slowest.map(|(_, stage)| stage),
+        stage_lag_seconds: lag,
+        stage_lag_bytes: waiting,
+        slowest_stage: slowest.map(|(stage, _)| stage),
         retained_bytes: extraction.retained_bytes,
         extraction_queue_bytes,
         import_queue_bytes,

@@ -90,11 +90,11 @@ pub async fn run(coordinator: &Arc<Coordinator>) -> Infallible {
         if coordinator.confirmed().await.is_ok() {
             tracing::debug!("this coordinator leads");
             tokio::select! {
-                            never = lead(coordinator) => match never {},
-                            never = voters::keep(coordinator) => match never {},
-            never = sync::keep(coordinator) => match never {},
-                            () = coordinator.until_leading(false) => {}
-                        }
+                never = lead(coordinator) => match never {},
+                never = voters::keep(coordinator) => match never {},
+                never = sync::keep(coordinator) => match never {},
+                () = coordinator.until_leading(false) => {}
+            }
             *lock(&coordinator.hearing) = Hearing::default();
         }
         tokio::time::sleep(Duration::from_millis(5)).await;

@@ -12,6 +12,8 @@ use syncline_common::member::{self, Member, NODE_FILE, Stored};
 use syncline_common::{Fault, Result, folder};
 use syncline_coordinator::Coordinator;
 
+use crate::{monitoring, systemd};
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The node's name in the cluster, needed on its first start
@@ -26,9 +28,11 @@ pub struct Options {
     /// What `syncline token` printed, needed on its first start
     #[arg(long, value_name = "TOKEN")]
     join: Option<String>,
-    /// A file that holds the token
+    /// A file that holds the token [default: the systemd credential `token`]
     #[arg(long, value_name = "FILE", conflicts_with = "join")]
     join_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub monitoring: monitoring::Options,
 }
 
 #[derive(clap::Args)]
@@ -40,7 +44,7 @@ pub struct CoordinatorOptions {
     #[arg(long, default_value = "14days", value_name = "DURATION", value_parser = lifetime, requires = "init")]
     certificate_lifetime: Duration,
     #[command(flatten)]
-    node: Options,
+    pub node: Options,
 }
 
 #[derive(clap::Args)]
@@ -52,7 +56,7 @@ pub struct WorkerOptions {
     pub node: Options,
 }
 
-fn listening(text: &str) -> Result<SocketAddr, String> {
+pub fn listening(text: &str) -> Result<SocketAddr, String> {
     let found = text.parse().map_or_else(|_| text.to_socket_addrs(), |port: u16| ("127.0.0.1", port).to_socket_addrs());
     let address = found.map_err(|error| error.to_string())?.next().ok_or("it names no address")?;
     if address.port() == 0 { Err("it needs a port of its own".into()) } else { Ok(address) }
@@ -87,7 +91,8 @@ impl Options {
             std::fs::read_to_string(file)
                 .map_err(|error| Fault::Usage(format!("cannot read {}: {error}", file.display())))
         };
-        let text = self.join_file.as_ref().map(read).transpose()?.or(self.join.clone());
+        let file = self.join_file.clone().or_else(|| systemd::credential("token"));
+        let text = self.join.clone().map(Ok).or_else(|| file.as_ref().map(read)).transpose()?;
         text.as_deref().map(Credentials::from_token).transpose()
     }
 

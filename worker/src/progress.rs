@@ -44,6 +44,7 @@ pub struct Progress {
     pub last_work: Option<Instant>,
     pub lock_waits: Vec<String>,
     pub ignored_event: Option<String>,
+    counts_here: Counts,
     deadlock: Option<(Instant, String)>,
     /// Changes committed lately, gathered by tenths of the window.
     recent: VecDeque<(Instant, u64)>,
@@ -87,6 +88,7 @@ impl Progress {
     pub fn committed(&mut self, counts: Counts) {
         let changes = counts.changes();
         self.counts += counts;
+        self.counts_here += counts;
         self.last_work = if changes > 0 { Some(Instant::now()) } else { self.last_work };
         match self.recent.back_mut() {
             Some((began, count)) if began.elapsed() < RATE_WINDOW / 10 => *count += changes,
@@ -108,6 +110,7 @@ impl Progress {
             drained,
             queue_bytes: queue.bytes,
             counts: self.counts,
+            counts_here: self.counts_here,
             changes_per_second: recent.map(|(_, count)| count).sum::<u64>() as f64 / RATE_WINDOW.as_secs_f64(),
             replays: self.replays,
             copy: self.copy.clone(),

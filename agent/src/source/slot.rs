@@ -12,6 +12,7 @@ use syncline_common::control::{Assignment, slot_name};
 use syncline_common::pg::Sql;
 use syncline_common::position::Durable;
 use syncline_common::queue::Queue;
+use syncline_common::report::ON_ONE_DISK;
 use syncline_common::supply::Ack;
 use syncline_common::{Fault, Position, Result, blocking, lock};
 
@@ -127,8 +128,7 @@ pub fn confirmable(shared: &Shared, queue: &Queue, confirmed: Position) -> Posit
     let max_source_wal = shared.context.assignment().definition.max_source_wal.as_u64();
     let copies = Copies { worker, apart, own: extent.synced, extracted, confirmed, flushed, max_source_wal };
     let (position, pressed) = copies.confirmable();
-    let note = "the retained log has passed max_source_wal, so some changes are now held on one disk only";
-    shared.note("slot", pressed.then(|| note.into()).into_iter().collect());
+    shared.note("slot", pressed.then(|| ON_ONE_DISK.into()).into_iter().collect());
     position
 }
 

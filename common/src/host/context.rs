@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::watch;
 
@@ -26,6 +26,8 @@ pub struct Context {
     pub(super) assignment: watch::Sender<Arc<Assignment>>,
     /// What each activity is waiting out.
     pub(super) troubles: Mutex<BTreeMap<&'static str, Fault>>,
+    /// The queue that the work has opened, for its metrics.
+    pub(super) queue: Mutex<Weak<Queue>>,
     /// What has ended the work.
     pub(super) failure: watch::Sender<Option<Fault>>,
 }
@@ -58,7 +60,7 @@ impl Context {
 
     pub async fn open_queue(&self) -> Result<Arc<Queue>> {
         let (folder, limits) = (self.folder.clone(), self.assignment().definition.queue);
-        blocking(move || Queue::open(&folder, limits)).await
+        blocking(move || Queue::open(&folder, limits)).await.inspect(|queue| *lock(&self.queue) = Arc::downgrade(queue))
     }
 
     pub fn trouble(&self) -> Option<Fault> {

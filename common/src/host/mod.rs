@@ -4,12 +4,13 @@
 //! harm, because the databases check its epochs.
 
 mod context;
+mod measure;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,12 +20,14 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 pub use self::context::Context;
+pub use self::measure::Measurable;
 use crate::codec::Malformed;
 use crate::control::{Assignment, Lifting, ToNode, View};
 use crate::definition::{Definitions, Label, Link};
 use crate::fault::Recovery;
 use crate::identity::{Identity, Role};
 use crate::member::Member;
+use crate::monitor::Enrolment;
 use crate::report::Reported;
 use crate::supply::{Examination, Examined};
 use crate::transport::{Handler, Stream};
@@ -39,7 +42,7 @@ const VIEW_PATIENCE: Duration = Duration::from_secs(2);
 pub trait Service: Send + Sync + Sized + 'static {
     const SIDE: Side;
     type Request: DeserializeOwned + Send;
-    type Report: Serialize + Send + Sync;
+    type Report: Measurable + Serialize + Send + Sync;
 
     fn new(context: Arc<Context>) -> Self;
     /// Works until it cannot go on. May be cancelled.
@@ -111,6 +114,8 @@ pub struct Host<S> {
     links: Mutex<BTreeMap<String, Placed<S>>>,
     version: watch::Sender<u64>,
     stored_version: Mutex<u64>,
+    /// When a leader last called.
+    called: Mutex<Option<Instant>>,
 }
 
 impl<S: Service> Host<S> {
@@ -122,7 +127,7 @@ impl<S: Service> Host<S> {
         advertise: String,
         local: Option<Local>,
     ) -> Fault {
-        let (view, links, version, stored_version) = Default::default();
+        let (view, links, version, stored_version, called) = Default::default();
         let host = Arc::new(Self {
             member: member.clone(),
             folder: folder.into(),
@@ -132,6 +137,7 @@ impl<S: Service> Host<S> {
             links,
             version,
             stored_version,
+            called,
         });
         match host.view_file().map_or(Ok(None), |file| folder::load(&file)) {
             Ok(Some(view)) => host.follow(&mut *host.view.lock().await, view).await,
@@ -139,6 +145,7 @@ impl<S: Service> Host<S> {
             Err(fault) => return fault,
         }
         let _server = AbortOnDropHandle::new(tokio::spawn(member.endpoint().clone().serve(host.clone())));
+        let _monitored = Enrolment::of(host.clone());
         let tidy = async {
             loop {
                 tokio::time::sleep(KEEP_MOVED_QUEUE / 24).await;
@@ -218,6 +225,7 @@ impl<S: Service> Host<S> {
             assignment: watch::Sender::new(Arc::new(assignment)),
             routines: self.routines.clone(),
             troubles: Mutex::default(),
+            queue: Mutex::default(),
             failure: watch::Sender::default(),
         });
 
@@ -338,6 +346,7 @@ impl<S: Service> Handler for Host<S> {
                     .await
             }
             ToNode::Sync(view) if leads => {
+                *lock(&self.called) = Some(Instant::now());
                 if let Some(view) = view {
                     self.sync(view).await;
                 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use syncline_common::backoff::Backoff;
 use syncline_common::control::ToNode;
 use syncline_common::definition::{self, Label};
+use syncline_common::monitor::catalog::{ROUND_SECONDS, ROUNDS};
 use syncline_common::round::{Answer, Ask, Course};
 use syncline_common::transport::{Contact, Stream};
 use syncline_common::{Fault, Result, Side, failpoint};
@@ -97,7 +98,7 @@ async fn manage(coordinator: Arc<Coordinator>, name: Label) -> Infallible {
             while !coordinator.has_told(&cluster, cluster.version) {
                 tokio::time::sleep(POLL).await;
             }
-            let trouble = attempt(&coordinator, &desk, cluster.groups[&name].clone(), situation).await.err();
+            let trouble = attempt(&coordinator, &desk, &name, cluster.groups[&name].clone(), situation).await.err();
             desk.activity.send_modify(|activity| {
                 if let Some(fault) = trouble.as_ref().filter(|_| trouble != activity.trouble) {
                     tracing::debug!(%fault, "the group is interrupted, and will be retried");
@@ -117,7 +118,13 @@ async fn manage(coordinator: Arc<Coordinator>, name: Label) -> Infallible {
     }
 }
 
-async fn attempt(coordinator: &Arc<Coordinator>, desk: &Desk, group: Group, situation: &Situation) -> Result<()> {
+async fn attempt(
+    coordinator: &Arc<Coordinator>,
+    desk: &Desk,
+    name: &str,
+    group: Group,
+    situation: &Situation,
+) -> Result<()> {
     let ((answers, mut inbox), mut conversations, mut lines) =
         (mpsc::unbounded_channel(), JoinSet::new(), BTreeMap::new());
     for (peer, line) in &situation.lines {
@@ -125,7 +132,7 @@ async fn attempt(coordinator: &Arc<Coordinator>, desk: &Desk, group: Group, situ
         lines.insert(peer, asks);
         conversations.spawn(converse(coordinator.clone(), peer.clone(), line.clone(), asked, answers.clone()));
     }
-    let (began, mut manager) = (Instant::now(), Manager::new(group));
+    let (began, mut manager, mut opened) = (Instant::now(), Manager::new(group), None);
     loop {
         let wanted = desk.wanted();
         manager.review(began.elapsed(), wanted);
@@ -143,13 +150,41 @@ async fn attempt(coordinator: &Arc<Coordinator>, desk: &Desk, group: Group, situ
             match action {
                 Action::Ask(peer, ask) => drop(lines[&peer].send(ask)),
                 Action::Propose(round, decision) => {
-                    manager.decided(propose(coordinator, &situation.id, round, decision).await)
+                    let commits = matches!(decision, Decision::Commit { .. });
+                    let outcome = propose(coordinator, &situation.id, round, decision).await;
+                    if let Some(round) = opened.take().filter(|_| commits && outcome.is_ok()) {
+                        OpenRound::commit(round);
+                    }
+                    manager.decided(outcome)
                 }
-                Action::Opened => desk.opened(wanted),
+                Action::Opened => {
+                    opened = Some(OpenRound { group: name, began: Instant::now(), outcome: "aborted" });
+                    desk.opened(wanted)
+                }
                 Action::Served => desk.served(),
                 Action::End(outcome) => return outcome,
             }
         }
+    }
+}
+
+/// Counts a round, however its attempt ends.
+struct OpenRound<'a> {
+    group: &'a str,
+    began: Instant,
+    outcome: &'static str,
+}
+
+impl OpenRound<'_> {
+    fn commit(mut self) {
+        self.outcome = "committed";
+        ROUND_SECONDS.observe(&[("group", self.group)], self.began.elapsed().as_secs_f64());
+    }
+}
+
+impl Drop for OpenRound<'_> {
+    fn drop(&mut self) {
+        ROUNDS.count(&[("group", self.group), ("outcome", self.outcome)]);
     }
 }
 

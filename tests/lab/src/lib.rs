@@ -2,6 +2,7 @@
 
 mod bank;
 mod cluster;
+mod http;
 mod net;
 mod node;
 mod postgres;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use self::bank::Bank;
 pub use self::cluster::{Cluster, free_address};
+pub use self::http::{Http, Scrape};
 pub use self::net::Net;
 pub use self::node::{Node, Outcome, binary, compile, definition, rule};
 pub use self::postgres::{DEFINITIONS, Database, Postgres, Session, assert_equal, installations, pair};

@@ -1,6 +1,9 @@
 //! A session on the target, which one link's applier has to itself, or which a site's members share.
 
+use std::time::Instant;
+
 use syncline_common::Result;
+use syncline_common::monitor::catalog::COMMIT_SECONDS;
 use syncline_common::pg::{Sql, Wire};
 
 use super::script::{Origin, Script};
@@ -44,7 +47,7 @@ impl Connection {
     /// Ends that transaction. Commits stay durable unless the session is told otherwise.
     pub async fn end(&mut self, statement: &str) -> Result<()> {
         self.nested = false;
-        self.wire.run(statement).await
+        timed(self.wire.run(statement)).await
     }
 
     /// Unless it must be open `at_once`, a batch is opened by the first statement of its script.
@@ -77,10 +80,16 @@ impl Connection {
     pub(super) async fn close_batch(&mut self, statements: &str, durably: bool) -> Result<bool> {
         assert!(!self.nested || statements.is_empty(), "a member's events change nothing");
         let durably = !self.nested && (durably || !statements.is_empty());
-        match durably {
-            true => self.run(&format!("{statements} COMMIT")).await?,
-            false => self.wire.run(if self.nested { "RELEASE batch" } else { "COMMIT" }).await?,
+        match (durably, self.nested) {
+            (true, _) => timed(self.run(&format!("{statements} COMMIT"))).await?,
+            (false, false) => timed(self.wire.run("COMMIT")).await?,
+            (false, true) => self.wire.run("RELEASE batch").await?,
         }
         Ok(durably)
     }
+}
+
+async fn timed(commit: impl Future<Output = Result<()>>) -> Result<()> {
+    let began = Instant::now();
+    commit.await.inspect(|()| COMMIT_SECONDS.observe(&[], began.elapsed().as_secs_f64()))
 }

@@ -41,6 +41,7 @@ use syncline_common::conflict::Conflict;
 use syncline_common::definition::Label;
 use syncline_common::definition::import::Code;
 use syncline_common::mapped::TableId;
+use syncline_common::monitor::catalog::{BATCH_CHANGES, BATCH_SECONDS};
 use syncline_common::pg::Wire;
 use syncline_common::pg::lease::Lease;
 
@@ -218,6 +219,7 @@ impl Applier {
         let mut replay = if self.always_replay { Replay::All } else { distrusted(self) };
         let (mut until, mut barrier, mut failures, mut judging) = (bounds.until, None, 0, false);
         let (mut bounds, mut foreseen, mut raised) = (Cow::Borrowed(bounds), None, None);
+        let first_began = Instant::now();
         loop {
             let oldest = bounds.delay.and_then(|delay| std::time::UNIX_EPOCH.elapsed().ok()?.checked_sub(delay));
             let (mut batch, began) =
@@ -237,6 +239,10 @@ impl Applier {
                     .held
                     .zip(bounds.delay)
                     .map(|(micros, delay)| std::time::UNIX_EPOCH + Duration::from_micros(micros as u64) + delay);
+                if batch.counts.changes() > 0 {
+                    BATCH_CHANGES.observe(&[], batch.counts.changes() as f64);
+                    BATCH_SECONDS.observe(&[], first_began.elapsed().as_secs_f64());
+                }
                 let statements = act(&batch.codes, batch.position);
                 return self.commit(connection, batch, &statements, failures > 0, barrier).await;
             };
