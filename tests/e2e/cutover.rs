@@ -285,12 +285,16 @@ fn a_cutover_waits_for_a_table_that_is_being_made_and_gets_past_autovacuum_and_c
          SET ROLE app; CREATE TABLE hot AS SELECT 0 AS n; CREATE TABLE log (n int);
          CREATE TABLE slow WITH (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1) AS SELECT generate_series(1, 50000)",
     ), server.database(""));
+    let vacuuming = || {
+        eventually("autovacuum was at work", || {
+            source.count("pg_stat_progress_vacuum WHERE relid = 'slow'::regclass AND datname = current_database()") > 0
+        })
+    };
+    vacuuming();
     let node = Node::link(&source, &target);
     let dump = Command::new(installations()[0].join("pg_dump")).arg(source.socket() + " user=app").output().unwrap();
     assert!(dump.status.success(), "{}", String::from_utf8_lossy(&dump.stderr));
-    eventually("autovacuum was at work", || {
-        source.count("pg_stat_progress_vacuum WHERE relid = 'slow'::regclass AND datname = current_database()") > 0
-    });
+    vacuuming();
 
     let mut making = source.session("SET ROLE app; BEGIN; CREATE TABLE late AS SELECT 1 AS id");
     let scripts = ["PERFORM FROM hot FOR UPDATE; PERFORM pg_sleep(0.005)", "INSERT INTO log VALUES (1)"];

@@ -20,7 +20,7 @@ use syncline_common::{Fault, Position, Result};
 use tokio::time::Instant;
 
 use super::inventory::Inventory;
-use super::setup::BRIEF;
+use super::setup::{BRIEF, past_autovacuum};
 use crate::Shared;
 
 /// How long a transaction may keep the fence from being armed, or closed.
@@ -87,13 +87,6 @@ async fn between_writers(client: &mut Client, sql: &str) -> Result<()> {
     Err(Fault::Refused(format!("a transaction or a vacuum on the source does not end{writers}: end it, and try again")))
 }
 
-/// This lock holds up no writer, and outlasting `deadlock_timeout` makes autovacuum give way.
-fn past_autovacuum(table: &str) -> String {
-    format!(
-        "SET LOCAL lock_timeout = '3s'; LOCK ONLY {table} IN SHARE UPDATE EXCLUSIVE MODE; SET LOCAL lock_timeout = '{BRIEF}';"
-    )
-}
-
 /// Such a transaction could commit rows that no trigger of the fence has seen.
 async fn until_no_schema_change(client: &mut Client, patience: Duration) -> Result<()> {
     let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(50)));
@@ -115,8 +108,11 @@ async fn arm(shared: &Shared, client: &mut Client) -> Result<()> {
     let inventory = Inventory::take(client, &link.definition, &link.id).await?;
     let ids = quote::ids(inventory.tables().map(|table| table.id));
     for table in client.json::<Vec<String>>(UNARMED, &[&ids, &trigger]).await? {
+        // Under the trigger's own, weaker lock, a writer that has locked a row would queue behind this statement, which
+        // waits for those who want that row.
         let create = format!(
-            "CREATE TRIGGER {trigger} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table} FOR EACH STATEMENT EXECUTE FUNCTION {fence}()"
+            "LOCK ONLY {table} IN EXCLUSIVE MODE;
+             CREATE TRIGGER {trigger} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table} FOR EACH STATEMENT EXECUTE FUNCTION {fence}()"
         );
         between_writers(client, &(past_autovacuum(&table) + &create)).await?;
     }

@@ -22,6 +22,13 @@ const PINNED: &str = "SET search_path = pg_catalog, pg_temp SET DateStyle = 'ISO
     SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET standard_conforming_strings = on SET quote_all_identifiers = off
     SET client_min_messages = error SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET max_parallel_workers_per_gather = 0";
 
+/// Statements that take a lock which holds up no writer. Outlasting `deadlock_timeout` makes autovacuum give way.
+pub fn past_autovacuum(table: &str) -> String {
+    format!(
+        "SET LOCAL lock_timeout = '3s'; LOCK ONLY {table} IN SHARE UPDATE EXCLUSIVE MODE; SET LOCAL lock_timeout = '{BRIEF}';"
+    )
+}
+
 fn filled_in(sql: &str) -> String {
     let describe = catalog::design_query().replace("c.oid = ANY ($1::oid[])", "c.oid = table_id");
     with_identity_tests(sql)
@@ -66,6 +73,7 @@ pub async fn enrol(client: &mut Client, context: &Context) -> Result<()> {
 }
 
 pub async fn mend_identity(client: &mut Client, table: &Relation) -> Result<()> {
+    client.run(&past_autovacuum(&table.name.sql())).await.map_err(|fault| while_altering(fault, table))?;
     let sql =
         format!("SELECT syncline.mend_identity({}) WHERE set_config('lock_timeout', '{BRIEF}', true) <> ''", table.id);
     if let Some(identity) = client.value(&sql, &[]).await.map_err(|fault| while_altering(fault, table))? {
@@ -119,8 +127,9 @@ pub async fn undo(context: &Context, lifting: Lifting) -> Result<()> {
     for table in ["source_tables", "rewrites", "source_objects", "source_mappings"] {
         client.run(&format!("DELETE FROM syncline.{table} WHERE link = {}", quote::literal(&lease.link))).await?;
     }
-    for statements in client.json::<Vec<String>>(include_str!("restorable.sql"), &[]).await? {
-        client.run(&format!("SET LOCAL lock_timeout = '{BRIEF}'; {statements}")).await?;
+    for (table, statements) in client.json::<Vec<(Option<String>, String)>>(include_str!("restorable.sql"), &[]).await?
+    {
+        client.run(&(table.as_deref().map_or(String::new(), past_autovacuum) + &statements)).await?;
     }
     client.run("BEGIN").await?;
     lease.withdraw(&mut client, REMOVAL).await?;
