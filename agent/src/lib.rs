@@ -17,6 +17,7 @@ use std::time::Duration;
 use syncline_common::control::Lifting;
 use syncline_common::host::{Context, Service};
 use syncline_common::identity::Role;
+use syncline_common::packing::Packing;
 use syncline_common::queue::Queue;
 use syncline_common::report::{Extraction, Gear};
 use syncline_common::supply::{Ack, Examination, Examined, ToAgent};
@@ -63,6 +64,8 @@ struct Shared {
     /// The furthest position that somebody waits for.
     marked: watch::Sender<Position>,
     gear: Mutex<Gear>,
+    /// What suits the path to the worker.
+    packing: Mutex<Packing>,
     /// How often tables have been bound to rules.
     bound: Arc<AtomicU64>,
     /// Types that the stream has shown, which the catalog may no longer.
@@ -177,6 +180,7 @@ impl Service for Agent {
             fencing: Default::default(),
             may_be_fenced: true.into(),
             opening: Mutex::default(),
+            packing: Mutex::default(),
             ack,
             marked,
             gear,

@@ -13,6 +13,7 @@ use crate::Shared;
 use crate::source::slot::Reading;
 
 pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut Stream) -> Result<()> {
+    *lock(&shared.packing) = stream.outgoing.packing;
     let queue = shared.queue().await;
     if Some(after) > queue.extent().through() {
         // A worker may be ahead of a new agent, but never of the source.

@@ -129,12 +129,19 @@ impl<'a> Row<'a> {
     /// Replaces the contents of `values` with exactly `count` values.
     #[inline]
     pub fn split(self, count: usize, values: &mut Vec<Value<'a>>) -> Result<(), Malformed> {
+        let rest = self.split_first(count, values)?;
+        if rest.is_empty() { Ok(()) } else { Err(Malformed("a row has more values than its table has columns")) }
+    }
+
+    /// As `split`, for the first values only. Returns what follows them.
+    #[inline]
+    pub fn split_first(self, count: usize, values: &mut Vec<Value<'a>>) -> Result<&'a [u8], Malformed> {
         let mut fields = Fields(self.0);
-        values.clear();
-        for _ in 0..count {
-            values.push(Value::read(&mut fields)?);
+        values.resize(count, Value::Null);
+        for value in values {
+            *value = Value::read(&mut fields)?;
         }
-        if fields.0.is_empty() { Ok(()) } else { Err(Malformed("a row has more values than its table has columns")) }
+        Ok(fields.0)
     }
 }
 

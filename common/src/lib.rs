@@ -16,6 +16,7 @@ pub mod leader;
 pub mod mapped;
 pub mod member;
 pub mod monitor;
+pub mod packing;
 pub mod pg;
 pub mod position;
 pub mod queue;

@@ -18,10 +18,13 @@ const USUAL_BYTES: u64 = 40 * MIB;
 /// About as many bytes of messages as fit a lane's `work_mem`.
 const IN_MEMORY_BYTES: u64 = 32 * MIB;
 /// Past this, an old open transaction pins the restart point, and the stream is the cheaper way.
-const MAX_REREAD_BYTES: u64 = 512 * MIB;
+pub const MAX_REREAD_BYTES: u64 = 512 * MIB;
 /// Ranges with next to nothing in them, which the restart point does not follow, are inside one huge transaction.
-/// If it does follow, they are other databases' log, which ranges pass quickly.
-const MAX_BARREN_BYTES: u64 = 32 * MIB;
+/// If it does follow, they are other databases' log.
+const MAX_BARREN_BYTES: u64 = 4 * MIB;
+/// Each range would read that transaction again, so one leaps to where it has likely ended. The source may need
+/// about twice this on its disk.
+const LEAP_BYTES: u64 = 1024 * MIB;
 
 /// Whether ranges pay for a backlog, given how much log lies between the restart point and its start.
 pub fn ranges_pay(behind_bytes: u64, reread_bytes: u64) -> bool {
@@ -40,35 +43,42 @@ pub fn stream_is_outrun(behind_bytes: u64, reread_bytes: u64, streamed_bytes: u6
 pub struct Yield {
     pub log_bytes: u64,
     pub message_bytes: u64,
-    /// What a range that started at this one's end would reread.
+    /// The log before it that had to be read again.
     pub reread_bytes: u64,
 }
 
 pub struct Planner {
     next: Position,
     size_bytes: u64,
+    reread_bytes: u64,
     barren_bytes: u64,
-    /// Why the rest is better streamed.
-    pub setback: Option<&'static str>,
 }
 
 impl Planner {
     pub fn new(start: Position) -> Self {
-        Self { next: start, size_bytes: FIRST_BYTES, barren_bytes: 0, setback: None }
+        Self { next: start, size_bytes: FIRST_BYTES, reread_bytes: 0, barren_bytes: 0 }
     }
 
     pub fn position(&self) -> Position {
         self.next
     }
 
+    /// Whether the next range leaps, and must be read alone.
+    pub fn leaps(&self) -> bool {
+        self.barren_bytes.min(self.reread_bytes) >= MAX_BARREN_BYTES
+    }
+
     /// The next range. It never ends past `flushed`, which must have been read from the server beforehand.
     pub fn range(&mut self, flushed: Position) -> Option<Range<Position>> {
-        if self.setback.is_some() || self.next >= flushed {
+        if self.next >= flushed {
             return None;
         }
-        let end = Position((self.next.0 + self.size_bytes) / PAGE_BYTES * PAGE_BYTES);
+        // Ranges shrink towards the end, since nothing else is left to do while the last is imported.
+        let closing_bytes = (flushed.bytes_since(self.next) / 3).max(self.reread_bytes).max(2 * FIRST_BYTES);
+        let size_bytes = if self.leaps() { LEAP_BYTES } else { self.size_bytes.min(closing_bytes) };
+        let end = Position((self.next.0 + size_bytes) / PAGE_BYTES * PAGE_BYTES);
         // A short remainder is not worth a reread of its own.
-        let end = if flushed.bytes_since(end) < self.size_bytes / 4 { flushed } else { end };
+        let end = if flushed.bytes_since(end) < size_bytes / 4 { flushed } else { end };
         self.size_bytes = self.size_bytes.max(USUAL_BYTES.min(self.size_bytes * 2));
         Some(std::mem::replace(&mut self.next, end)..end)
     }
@@ -78,15 +88,11 @@ impl Planner {
         let fitting_bytes =
             (found.log_bytes as f64 * IN_MEMORY_BYTES as f64 / found.message_bytes.max(1) as f64) as u64;
         self.size_bytes =
-            self.size_bytes.min(USUAL_BYTES).max(found.reread_bytes).min(fitting_bytes.max(found.reread_bytes / 3));
+            self.size_bytes.min(USUAL_BYTES).max(found.reread_bytes).min(fitting_bytes.max(found.reread_bytes / 2));
         self.size_bytes = self.size_bytes.max(FIRST_BYTES);
         let barren = found.message_bytes < found.log_bytes / 200;
         self.barren_bytes = if barren { self.barren_bytes + found.log_bytes } else { 0 };
-        if found.reread_bytes > MAX_REREAD_BYTES {
-            self.setback = Some("an old open transaction makes each range reread too much of the log");
-        } else if self.barren_bytes.min(found.reread_bytes) >= MAX_BARREN_BYTES {
-            self.setback = Some("this stretch of the log holds few commits");
-        }
+        self.reread_bytes = found.reread_bytes;
     }
 }
 
@@ -105,26 +111,24 @@ mod tests {
     }
 
     #[test]
-    fn a_range_is_as_long_as_its_reread_until_streaming_is_better() {
+    fn a_range_is_as_long_as_its_reread() {
         let mut planner = Planner::new(Position(0));
         planner.observe(Yield { log_bytes: 4 * MIB, message_bytes: MIB, reread_bytes: 100 * MIB });
         assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(100 * MIB)));
-        planner.observe(Yield { log_bytes: MIB, message_bytes: MIB, reread_bytes: 600 * MIB });
-        assert_eq!(planner.range(Position(1 << 40)), None);
     }
 
     #[test]
     fn another_databases_log_is_passed_by_ranges() {
         let mut planner = Planner::new(Position(0));
         planner.observe(Yield { log_bytes: 40 * MIB, message_bytes: 0, reread_bytes: 2 * MIB });
-        assert_eq!(planner.setback, None);
+        assert!(!planner.leaps());
     }
 
     #[test]
-    fn one_huge_transaction_is_left_to_the_stream() {
+    fn one_range_leaps_over_a_huge_transaction() {
         let mut planner = Planner::new(Position(0));
         planner.observe(Yield { log_bytes: 40 * MIB, message_bytes: 0, reread_bytes: 40 * MIB });
-        assert_eq!(planner.range(Position(1 << 40)), None);
+        assert_eq!(planner.range(Position(1 << 40)), Some(Position(0)..Position(LEAP_BYTES)));
         assert!(!stream_is_outrun(1 << 40, 0, 0, 1));
     }
 }

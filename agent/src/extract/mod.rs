@@ -116,13 +116,16 @@ async fn keeping_slot(
 ) -> Result<Position, Stumble> {
     let done = CancellationToken::new();
     let keep = async {
-        let mut pause = ADVANCE_INTERVAL;
+        let (mut pause, mut restart) = (ADVANCE_INTERVAL, Position::default());
         loop {
             let last = tokio::time::timeout(pause, done.cancelled()).await.is_ok();
             let (safe, began) = (slot::confirmable(shared, queue, confirmed), Instant::now());
+            // While ranges catch up, they have better use for the source's CPU, unless its disk is at stake.
+            let can_wait = *lock(&shared.gear) == Gear::Ranges
+                && safe.bytes_since(confirmed) < shared.context.assignment().definition.max_source_wal.as_u64() / 2;
             // Also at the end, because the stream would reread the same log at several times the cost.
-            if safe > confirmed {
-                slot::advance(wire, &dialect.publication, safe).await?;
+            if safe > confirmed && (last || !can_wait) {
+                restart = slot::advance(wire, &dialect.publication, safe, restart).await?;
                 (confirmed, pause) = (safe, ADVANCE_INTERVAL.max(began.elapsed() * ADVANCE_SHARE));
             }
             if last {

@@ -12,7 +12,7 @@ use syncline_common::codec::{Fields, Malformed};
 use syncline_common::frame::Frame;
 use syncline_common::pg::{Sql, Wire};
 use syncline_common::task::on_own_thread;
-use syncline_common::{Fault, Position, Result, cores};
+use syncline_common::{Fault, Position, Result, cores, lock};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -31,42 +31,48 @@ const MAX_LANES: usize = 8;
 const FRAMES_AHEAD: usize = 16;
 /// How long the stream waits for import to catch up. Until then it would have to reread all that ranges have read.
 const IMPORT_PATIENCE: Duration = Duration::from_secs(5);
+/// A transaction that outgrows this setting costs the server three system calls for each change.
+const ROOMY: &str = "SELECT set_config('logical_decoding_work_mem', (greatest(
+    pg_size_bytes(current_setting('logical_decoding_work_mem')),
+    least(pg_size_bytes(current_setting('shared_buffers')) / 4, pg_size_bytes('1GB'))) / 1024)::text, false)";
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
 enum Output {
     Frame(Frame),
     Done(Yield),
+    /// The range has not been read, since that would reread too much.
+    Pinned,
     Failed(Stumble),
 }
 
 struct Lane {
-    ranges: mpsc::UnboundedSender<Range<Position>>,
+    /// Each with whether it leaps.
+    ranges: mpsc::UnboundedSender<(Range<Position>, bool)>,
     output: mpsc::Receiver<Output>,
     _thread: AbortOnDropHandle<Result<()>>,
 }
 
 /// Reads ranges until the link is caught up. Returns why it gave up, if it did so sooner.
 pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64) -> Result<Option<String>, Stumble> {
-    // Half the cores are left to the stages that follow.
     // What one lane has parked, another could not commit.
     let most = if extraction.dialect.two_phase { 1 } else { MAX_LANES };
-    let count = (cores() / 2).clamp(1, most).min((free_slots - SPARE_SLOTS).max(0) as usize);
+    let count = cores().min(most).min((free_slots - SPARE_SLOTS).max(0) as usize);
     if count == 0 {
         return Ok(Some("no replication slot is spare for faster decoding: raise max_replication_slots".into()));
     }
-    let (mut idle, mut busy) = ((0..count).map(|_| Lane::start(extraction)).collect::<Vec<_>>(), VecDeque::new());
+    let (mut idle, mut busy, mut wanted) = (Vec::new(), VecDeque::new(), 1);
     let (mut planner, mut horizon) = (Planner::new(start), Horizon { extraction, flushed: start, idle_since: None });
     loop {
-        while !idle.is_empty() && planner.setback.is_none() {
+        while busy.len() < if planner.leaps() { 1 } else { wanted } {
             horizon.extend(planner.position()).await?;
             let Some(range) = planner.range(horizon.flushed) else { break };
-            let lane = idle.pop().expect("a lane is idle");
-            let _ = lane.ranges.send(range);
-            busy.push_back(lane);
+            let lane = idle.pop().unwrap_or_else(|| Lane::start(extraction));
+            let _ = lane.ranges.send((range.clone(), planner.leaps()));
+            busy.push_back((lane, range));
         }
-        let Some(mut lane) = busy.pop_front() else {
-            if planner.setback.is_some() || horizon.settled(planner.position()).await {
-                return Ok(planner.setback.map(String::from));
+        let Some((mut lane, range)) = busy.pop_front() else {
+            if horizon.settled(planner.position()).await {
+                return Ok(None);
             }
             continue;
         };
@@ -77,6 +83,9 @@ pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64)
                     extraction.queue.append(&frame)?;
                 }
                 Some(Output::Done(found)) => break planner.observe(found),
+                Some(Output::Pinned) => {
+                    return Ok(Some("an old or huge transaction makes each range reread too much of the log".into()));
+                }
                 Some(Output::Failed(Stumble::Fault(fault))) if !matches!(*fault, Fault::PublicationLost(_)) => {
                     return Ok(Some(format!("a range could not be read: {fault}")));
                 }
@@ -85,6 +94,10 @@ pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64)
             }
         }
         idle.push(lane);
+        // Lanes take CPU from the source's users, and from import if it shares the machine. So there is one more only
+        // while import has had to wait for this range.
+        let starves = extraction.shared.ack.borrow().0.applied >= range.start;
+        wanted = if starves { wanted + 1 } else { wanted - 1 }.clamp(count.div_ceil(4), count);
     }
 }
 
@@ -138,29 +151,32 @@ impl Lane {
 async fn work(
     shared: &Shared,
     dialect: Arc<Dialect>,
-    mut ranges: mpsc::UnboundedReceiver<Range<Position>>,
+    mut ranges: mpsc::UnboundedReceiver<(Range<Position>, bool)>,
     results: &mpsc::Sender<Output>,
 ) -> Result<(), Stumble> {
     let mut wire = shared.context.server()?.wire().await?;
     shared.context.lease().join(&mut wire).await?;
     wire.run("SET work_mem = '64MB'").await?;
     let slot = slot::copy(&mut wire, &dialect.publication).await?;
-    let (mut reached, mut decoder) = (None, Decoder::new(dialect.clone(), Position::default()));
-    while let Some(range) = ranges.recv().await {
-        if reached != Some(range.start) {
-            slot::advance(&mut wire, &slot, range.start).await?;
+    let (mut restart, mut decoder) = (Position::default(), Decoder::new(dialect.clone(), Position::default()));
+    while let Some((range, leaps)) = ranges.recv().await {
+        restart = slot::advance(&mut wire, &slot, range.start, restart).await?;
+        let reread_bytes = range.start.bytes_since(restart);
+        if reread_bytes > gears::MAX_REREAD_BYTES {
+            let _ = results.send(Output::Pinned).await;
+            break;
         }
+        wire.run(if leaps { ROOMY } else { "RESET logical_decoding_work_mem" }).await?;
         wire.start(&query(&dialect, "get", &slot, range.end)).await?;
         let send = async |frame| {
             results.send(Output::Frame(frame)).await.map_err(|_| Fault::Restart("the lane has ended".into()))
         };
         decoder.restart_at(range.start);
+        decoder.builder.packing = *lock(&shared.packing);
         let message_bytes = read(&mut wire, &mut decoder, range.end, send).await?;
-        let reread_bytes = range.end.bytes_since(slot::advance(&mut wire, &slot, range.end).await?);
         let found = Yield { log_bytes: range.end.bytes_since(range.start), message_bytes, reread_bytes };
         tracing::debug!(?range, ?found, "read a range");
         let _ = results.send(Output::Done(found)).await;
-        reached = Some(range.end);
     }
     Ok(())
 }

@@ -125,6 +125,7 @@ impl Follower<'_> {
 
     async fn tick(&mut self, wire: &mut Wire) -> Result<()> {
         let Extraction { shared, queue, .. } = self.extraction;
+        self.decoder.builder.packing = *lock(&shared.packing);
         if self.last_frame.elapsed() >= PROGRESS_INTERVAL {
             self.decoder.builder.flush_progress();
         }

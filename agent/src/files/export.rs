@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use syncline_common::control::ToCoordinator;
 use syncline_common::definition::CopyRule;
 use syncline_common::mapped::TableId;
+use syncline_common::packing::Packing;
 use syncline_common::pg::catalog::Table;
 use syncline_common::pg::lease::Lease;
 use syncline_common::pg::{Client, Sql, quote, to_json};
@@ -133,7 +134,7 @@ pub async fn run(shared: &Shared, after: Option<Position>, again: bool, stream: 
                 table.columns.iter().filter(|column| !column.generated()).map(|column| column.name.clone()).collect();
             file.put(Section::Table(table.linked_id(), columns.clone())).await?;
             copier.start(Part { table: table.linked_id(), columns, binary: false, blocks: None }).await?;
-            while let Some(piece) = copier.piece().await? {
+            while let Some(piece) = copier.piece(Packing::Quick).await? {
                 file.put(Section::Rows(piece)).await?;
             }
         }

@@ -4,9 +4,10 @@ use bytes::Bytes;
 use syncline_common::codec::Malformed;
 use syncline_common::host::Context;
 use syncline_common::mapped::{TableId, object_id};
+use syncline_common::packing::Packing;
 use syncline_common::pg::compare::Question;
 use syncline_common::pg::{Sql, Wire, catalog, quote, snapshot, to_json};
-use syncline_common::supply::{self, Part};
+use syncline_common::supply::Part;
 use syncline_common::transport::Outgoing;
 use syncline_common::{Fault, Position, Result};
 
@@ -105,13 +106,13 @@ impl<'a> Copier<'a> {
     }
 
     /// The next piece of what was started, packed.
-    pub async fn piece(&mut self) -> Result<Option<Bytes>> {
-        Ok(self.wire.piece().await.map_err(snapshot::outdated)?.map(|piece| supply::pack(&piece)))
+    pub async fn piece(&mut self, packing: Packing) -> Result<Option<Bytes>> {
+        Ok(self.wire.piece().await.map_err(snapshot::outdated)?.map(|piece| packing.pack(&piece, Vec::new()).into()))
     }
 
     /// Sends all the pieces, and then an empty message.
     pub async fn send(&mut self, to: &mut Outgoing) -> Result<()> {
-        while let Some(piece) = self.piece().await? {
+        while let Some(piece) = self.piece(to.packing).await? {
             to.send_raw(piece).await?;
         }
         to.send_raw(Bytes::new()).await

@@ -140,16 +140,20 @@ pub async fn copy(session: &mut impl Sql, slot: &str) -> Result<String> {
     Ok(session.value(&sql, &[]).await?.unwrap_or_default())
 }
 
-/// Moves a slot that nothing streams from to `to`, and returns where decoding from it would start to read.
+/// Moves a slot that nothing streams from to `to`, and returns its restart point, where decoding from it starts to read.
+/// `earlier` is what that was before the slot last moved, if that is known.
 ///
-/// A slot's restart point takes up only the running-transaction records that lie behind its confirmed position, so
-/// it takes a second pass over the log to bring it near.
-pub async fn advance(session: &mut impl Sql, slot: &str, to: Position) -> Result<Position> {
+/// In passing new log, the restart point takes up only the first running-transaction record that it can, so it takes a
+/// second pass to bring it near. If it has taken up none, that pass would find none either.
+pub async fn advance(session: &mut impl Sql, slot: &str, to: Position, earlier: Position) -> Result<Position> {
     const NEAR_BYTES: u64 = 2 << 20;
     let from = format!("FROM pg_replication_slots WHERE slot_name = '{slot}'");
     let advance =
         format!("SELECT pg_replication_slot_advance(slot_name, greatest(confirmed_flush_lsn, '{to}')) {from}");
-    let (first, second) = (format!("confirmed_flush_lsn < '{to}'"), format!("'{to}' - restart_lsn > {NEAR_BYTES}"));
+    let (first, second) = (
+        format!("confirmed_flush_lsn < '{to}'"),
+        format!("'{to}' - restart_lsn > {NEAR_BYTES} AND restart_lsn > '{earlier}'"),
+    );
     let sql = format!("{advance} AND {first}; {advance} AND {second}");
     session.run(&sql).await?;
     let restart: Option<Position> = session.json(&format!("SELECT to_json(restart_lsn)::text {from}"), &[]).await?;

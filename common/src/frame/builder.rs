@@ -8,6 +8,7 @@ use super::{Frame, Header, put_counted, put_record};
 use crate::Position;
 use crate::change::{Begin, Record};
 use crate::codec::Malformed;
+use crate::packing::Packing;
 
 /// The builder cuts a frame at about this size.
 pub(super) const CUT_BYTES: usize = 256 << 10;
@@ -49,6 +50,7 @@ pub struct Builder {
     whole_bytes: usize,
     open: Option<Open>,
     pub shapes: Shapes,
+    pub packing: Packing,
     body: Vec<u8>,
     ready: Vec<Frame>,
 }
@@ -148,7 +150,7 @@ impl Builder {
             put_counted(&mut self.body, shape);
         }
         self.body.extend_from_slice(&self.records[..record_bytes]);
-        self.ready.push(Frame::seal(header, &self.body));
+        self.ready.push(Frame::seal(header, &self.body, self.packing));
         self.records.drain(..record_bytes);
         self.whole_bytes = 0;
         self.header = Header { after: header.through, through: header.through, ..Header::default() };

@@ -5,7 +5,7 @@
 //! `Begin`, so a frame can be read without the frames before it.
 //!
 //! ```text
-//! frame   = length:u32 checksum:u32 header_length:u32 header:MessagePack body:LZ4     (length: all after checksum)
+//! frame   = length:u32 checksum:u32 header_length:u32 header:MessagePack body:packed  (length: all after checksum)
 //! body    = shape_count:u32 (length:u32 shape:MessagePack)* record*
 //! ```
 
@@ -21,6 +21,7 @@ pub use self::builder::Builder;
 pub use self::parked::Parked;
 use crate::change::{Begin, Change, Event, Record, Row};
 use crate::codec::{self, Fields, Malformed};
+use crate::packing::{self, Packing};
 use crate::{Position, Result};
 
 /// The bytes that tell a frame's length.
@@ -42,7 +43,6 @@ pub struct Header {
     pub events: bool,
     /// Whether it ends with an event about the schema. No frame has one elsewhere.
     pub alters: bool,
-    pub body_bytes: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -67,22 +67,18 @@ impl Frame {
         }
         let header: Header =
             codec::decode(fields.counted()?).map_err(|_| Malformed("a frame's header is unreadable"))?;
-        // LZ4 cannot shrink by more than 255 to 1, which bounds what a false header can make a reader allocate.
-        if header.body_bytes as usize > MAX_BYTES.min(fields.0.len().saturating_mul(255)) {
-            return Err(Malformed("a frame's header overstates its body"));
+        if packing::size(fields.0)? > MAX_BYTES {
+            return Err(Malformed("a frame's body is over 1 GiB long"));
         }
         let body_start = bytes.len() - fields.0.len();
         Ok(Self { header, bytes, body_start })
     }
 
-    fn seal(mut header: Header, body: &[u8]) -> Self {
-        header.body_bytes = body.len() as u32;
+    fn seal(header: Header, body: &[u8], packing: Packing) -> Self {
         let mut bytes = vec![0; PREFIX_BYTES];
         put_counted(&mut bytes, &codec::encode(&header));
         let body_start = bytes.len();
-        bytes.resize(body_start + lz4_flex::block::get_maximum_output_size(body.len()), 0);
-        let packed = lz4_flex::block::compress_into(body, &mut bytes[body_start..]).expect("the buffer fits any body");
-        bytes.truncate(body_start + packed);
+        let mut bytes = packing.pack(body, bytes);
         let (prefix, rest) = bytes.split_at_mut(PREFIX_BYTES);
         prefix[..4].copy_from_slice(&(rest.len() as u32).to_be_bytes());
         prefix[4..].copy_from_slice(&crc32fast::hash(rest).to_be_bytes());
@@ -93,10 +89,12 @@ impl Frame {
         &self.bytes
     }
 
+    pub fn body_bytes(&self) -> usize {
+        packing::size(&self.bytes[self.body_start..]).expect("it was checked when the frame was made")
+    }
+
     pub fn open(&self) -> Result<Body, Malformed> {
-        let bytes = lz4_flex::block::decompress(&self.bytes[self.body_start..], self.header.body_bytes as usize)
-            .map_err(|_| Malformed("a frame's body does not decompress"))?;
-        Ok(Body(bytes))
+        packing::unpack(&self.bytes[self.body_start..]).map(Body)
     }
 }
 

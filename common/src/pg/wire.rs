@@ -263,7 +263,17 @@ impl Wire {
     /// Sends messages that end in one Sync or Query, and reads their answers meanwhile, so that neither side waits
     /// for the other to drain. Always reads to the end, and then returns the first fault.
     /// Must not be cancelled, unless the session is dropped.
-    pub async fn exchange(&mut self, messages: &[u8], mut each: impl FnMut(Message<'_>) -> Result<()>) -> Result<()> {
+    pub async fn exchange(&mut self, messages: &[u8], each: impl FnMut(Message<'_>) -> Result<()>) -> Result<()> {
+        self.exchange_and(messages, each, || {}).await
+    }
+
+    /// As `exchange`, and does `meanwhile` while the server works through the last of the messages.
+    pub async fn exchange_and(
+        &mut self,
+        messages: &[u8],
+        mut each: impl FnMut(Message<'_>) -> Result<()>,
+        meanwhile: impl FnOnce(),
+    ) -> Result<()> {
         let (side, inbox) = (self.side, &mut self.inbox);
         let (mut reader, mut writer) = tokio::io::split(&mut self.stream);
         let mut outcome = Ok(());
@@ -280,7 +290,8 @@ impl Wire {
                 inbox.fill(side, &mut reader).await?;
             }
         };
-        let connection = tokio::try_join!(write(side, &mut writer, messages), answers);
+        let connection =
+            tokio::try_join!(async { write(side, &mut writer, messages).await.map(|()| meanwhile()) }, answers);
         outcome.and(connection.map(|((), open)| self.in_transaction = open))
     }
 

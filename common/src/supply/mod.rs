@@ -6,12 +6,10 @@ pub mod verify;
 use std::ops::Range;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::Position;
 use crate::change::{Name, SequenceValue};
-use crate::codec::Malformed;
 use crate::definition::import::Code;
 use crate::definition::{Link, Pattern};
 use crate::fault::Unmet;
@@ -170,17 +168,4 @@ pub struct Ack {
     pub durable: Durable,
     /// Whether import is looking ahead for a restart event.
     pub seeking: bool,
-}
-
-pub fn pack(piece: &[u8]) -> Bytes {
-    lz4_flex::block::compress_prepend_size(piece).into()
-}
-
-pub fn unpack(packed: &[u8]) -> Result<Vec<u8>, Malformed> {
-    const BROKEN: Malformed = Malformed("a piece of a copy does not decompress");
-    let (size, rest) = lz4_flex::block::uncompressed_size(packed).map_err(|_| BROKEN)?;
-    if size > rest.len().saturating_mul(255) {
-        return Err(BROKEN);
-    }
-    lz4_flex::block::decompress(rest, size).map_err(|_| BROKEN)
 }

@@ -154,7 +154,7 @@ impl Endpoint {
             });
         }
         let halves = peer.connection.open_bi().await.map_err(|error| lost(address, error))?;
-        let mut stream = Stream::new(halves, address.into());
+        let mut stream = Stream::new(halves, &peer.connection, address.into());
         stream.outgoing.send(request).await?;
         Ok(stream)
     }
@@ -222,7 +222,7 @@ async fn serve_connection<H: Handler>(
             Some(Err(_)) => return,
         };
         while requests.try_join_next().is_some() {}
-        let stream = Stream::new(halves, connection.remote_address().to_string());
+        let stream = Stream::new(halves, &connection, connection.remote_address().to_string());
         requests.spawn(serve_request(connection.clone(), caller.identity.clone(), stream, handler.clone()));
     }
 }

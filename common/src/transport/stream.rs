@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use quinn::{ReadError, ReadExactError, RecvStream, SendStream, WriteError};
+use quinn::{Connection, ReadError, ReadExactError, RecvStream, SendStream, WriteError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{self, Malformed};
+use crate::packing::Packing;
 use crate::{Fault, Result};
 
 const VALUE: u8 = 0;
@@ -26,9 +27,12 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new((send, receive): (SendStream, RecvStream), peer: String) -> Self {
-        let peer: Arc<str> = peer.into();
-        Self { outgoing: Outgoing { send, peer: peer.clone(), torn: false }, incoming: Incoming { receive, peer } }
+    pub(super) fn new((send, receive): (SendStream, RecvStream), connection: &Connection, peer: String) -> Self {
+        let (peer, packing) = (Arc::<str>::from(peer), Packing::for_round_trip(connection.stats().path.min_rtt));
+        Self {
+            outgoing: Outgoing { send, peer: peer.clone(), torn: false, packing },
+            incoming: Incoming { receive, peer },
+        }
     }
 }
 
@@ -42,6 +46,8 @@ pub struct Outgoing {
     peer: Arc<str>,
     /// Whether a message was left half sent.
     torn: bool,
+    /// What suits the path to the peer.
+    pub packing: Packing,
 }
 
 impl Outgoing {

@@ -45,6 +45,28 @@ pub struct Bounds {
 }
 
 impl Bounds {
+    /// All that the plan of a chunk depends on.
+    pub(super) fn for_plan(&self) -> impl PartialEq + use<'_> {
+        let Self {
+            until,
+            transactions,
+            changes,
+            time,
+            delay,
+            imported,
+            within,
+            strict,
+            keeps_tables,
+            pauses_after,
+            policy: _,
+            manner: _,
+            defers_copies: _,
+            on_unsafe_truncate: _,
+            routines: _,
+        } = self;
+        (until, transactions, changes, time, delay, imported, within, strict, keeps_tables, pauses_after)
+    }
+
     pub(super) fn forbids_changes_at(&self, commit: Position) -> bool {
         self.keeps_tables || self.pauses_after.is_some_and(|allowed| commit > allowed)
     }

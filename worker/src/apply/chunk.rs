@@ -21,13 +21,15 @@ const FIRST_BYTES: usize = 1 << 20;
 const INSERT_BYTES: usize = 4 << 20;
 
 fn cost(frame: &Frame) -> usize {
-    frame.header.body_bytes as usize + FRAME_BYTES
+    frame.body_bytes() + FRAME_BYTES
 }
 
 #[derive(Default)]
 pub struct Chunk {
     pub frames: Vec<(Frame, Body)>,
     pub bytes: usize,
+    /// Whether it ended for its size, so that more is likely to be waiting.
+    pub is_full: bool,
 }
 
 impl Chunk {
@@ -84,6 +86,11 @@ impl Feed {
     pub fn give_back(&mut self, chunk: Chunk, from: Option<usize>) {
         let Some(from) = from else { return };
         self.appetite_bytes = chunk.frames[..from].iter().map(|(frame, _)| cost(frame)).sum::<usize>().max(1);
+        self.hold(chunk, from);
+    }
+
+    /// Has a chunk's frames come next, from this one on.
+    pub fn hold(&mut self, chunk: Chunk, from: usize) {
         chunk.frames.into_iter().skip(from).rev().for_each(|(frame, _)| self.held.push_front(frame));
     }
 
@@ -122,13 +129,25 @@ impl Feed {
     /// Whatever is waiting. It waits only inside a transaction. With `continuing`, it starts inside one, and ends with it.
     /// It also ends with an event about the schema.
     pub async fn chunk(&mut self, continuing: bool) -> Result<Chunk> {
-        let (mut chunk, mut inside) = (Chunk::default(), continuing);
-        while chunk.bytes < self.most_bytes && (inside || chunk.bytes < self.appetite_bytes) && (inside || !continuing)
-        {
-            let frame = match self.held.pop_front().map_or_else(|| self.reader.try_next(), |held| Ok(Some(held)))? {
-                Some(frame) => frame,
-                None if inside && chunk.bytes < EARLY_BYTES => self.reader.next().await?,
-                None => break,
+        let mut chunk = Chunk::default();
+        while self.fill(&mut chunk, continuing)? && chunk.bytes < EARLY_BYTES {
+            self.ready().await?;
+        }
+        Ok(chunk)
+    }
+
+    /// As `chunk`, but never waits. Returns whether the queue has run out inside a transaction.
+    pub fn fill(&mut self, chunk: &mut Chunk, continuing: bool) -> Result<bool> {
+        let mut inside = if chunk.frames.is_empty() { continuing } else { chunk.unfinished() };
+        while inside || !continuing {
+            chunk.is_full =
+                chunk.bytes >= if inside { self.most_bytes } else { self.most_bytes.min(self.appetite_bytes) };
+            if chunk.is_full {
+                break;
+            }
+            let Some(frame) = self.held.pop_front().map_or_else(|| self.reader.try_next(), |held| Ok(Some(held)))?
+            else {
+                return Ok(inside);
             };
             if self.is_past(&frame)? {
                 continue;
@@ -147,6 +166,6 @@ impl Feed {
                 break;
             }
         }
-        Ok(chunk)
+        Ok(false)
     }
 }

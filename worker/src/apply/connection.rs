@@ -6,7 +6,7 @@ use syncline_common::Result;
 use syncline_common::monitor::catalog::COMMIT_SECONDS;
 use syncline_common::pg::{Sql, Wire};
 
-use super::script::{Origin, Script};
+use super::script::Script;
 
 const SETTINGS: &str = "SET session_replication_role = replica; SET synchronous_commit = off;
     SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
@@ -55,9 +55,14 @@ impl Connection {
         match (self.nested, at_once) {
             (true, _) => self.wire.run("SAVEPOINT batch").await?,
             (false, true) => self.wire.run("BEGIN").await?,
-            (false, false) => self.script.repeated("BEGIN", &[], Origin::Link.any()),
+            (false, false) => self.script.begin(),
         }
         Ok(())
+    }
+
+    /// Whether it runs only one applier's batches, each as a transaction.
+    pub(super) fn is_own(&self) -> bool {
+        !self.nested
     }
 
     /// Undoes a batch that has failed, and leaves an empty one open.

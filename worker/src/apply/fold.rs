@@ -2,9 +2,14 @@
 //!
 //! Applying the net changes in the order of `Net`'s fields must succeed only where replay would, and leave the same
 //! rows. So each key's first precondition is checked: a key that was first updated or deleted must be there, and one
-//! that was first inserted must not, even if it has since been deleted again. A delete and then an insert stay both.
+//! that was first inserted must not, even if it has since been deleted again. A delete and then an insert stay both,
+//! unless an update leaves the very same row.
 //! A key change of a row that the target holds stays an UPDATE, in its turn, because its large values are not sent.
 //! Whatever does not fit is handed back, to be replayed after what has been folded so far.
+//!
+//! In key order, an update can take a unique value before another has given it up. A fold that goes *in turn* keeps
+//! updates in the source's order, and folds none over a change of such a value. Deletes only give values up, and inserts
+//! only take them, so those can still go first and last.
 
 use std::collections::hash_map::Entry as Slot;
 
@@ -54,6 +59,7 @@ struct Entry<'a> {
 pub struct Fold<'a> {
     pub mapping: &'a Mapping,
     arena: &'a Bump,
+    in_turn: bool,
     entries: Vec<Entry<'a>>,
     /// Built only once a change needs to find a row, so a run of inserts hashes nothing.
     index: HashMap<&'a [u8], u32>,
@@ -68,9 +74,9 @@ pub struct Fold<'a> {
 }
 
 impl<'a> Fold<'a> {
-    pub fn new(mapping: &'a Mapping, arena: &'a Bump) -> Self {
+    pub fn new(mapping: &'a Mapping, arena: &'a Bump, in_turn: bool) -> Self {
         let (entries, index, indexed, moves, deletes, twins, values, earlier, bytes) = Default::default();
-        Self { mapping, arena, entries, index, indexed, moves, deletes, twins, values, earlier, bytes }
+        Self { mapping, arena, in_turn, entries, index, indexed, moves, deletes, twins, values, earlier, bytes }
     }
 
     /// Returns false, and changes nothing, if the change cannot be folded.
@@ -173,7 +179,9 @@ impl<'a> Fold<'a> {
                 if entry.state != State::Gone {
                     return Ok(false);
                 }
-                (entry.row, entry.state, entry.partial) = (new, State::Inserted, false);
+                let replaces = entry.deleted && self.mapping.replaces_by_update && self.moves.is_empty();
+                (entry.row, entry.partial, entry.deleted) = (new, false, entry.deleted && !replaces);
+                entry.state = if replaces { State::Updated } else { State::Inserted };
             }
             Change::Delete { old } => {
                 let at = self.entry(key, old, State::Held);
@@ -211,6 +219,9 @@ impl<'a> Fold<'a> {
         } else if partial && state != State::Held {
             (new, partial) = self.complete(new, self.entries[from].row, None)?;
         }
+        if self.in_turn && state != State::Inserted && (new_key != key || self.changes_unique_value(from, new)?) {
+            return Ok(false);
+        }
         let (mut to, mut state) = (from, if state == State::Inserted { State::Inserted } else { State::Updated });
         if new_key != key {
             (self.entries[from].state, self.entries[from].moved_in) = (State::Gone, false);
@@ -223,6 +234,13 @@ impl<'a> Fold<'a> {
         let entry = &mut self.entries[to];
         (entry.row, entry.state, entry.partial) = (new, state, partial);
         Ok(true)
+    }
+
+    fn changes_unique_value(&mut self, entry: usize, new: Row<'a>) -> Result<bool, Malformed> {
+        let Entry { state: State::Updated, row, .. } = self.entries[entry] else { return Ok(false) };
+        row.split(self.mapping.width(), &mut self.earlier)?;
+        new.split(self.mapping.width(), &mut self.values)?;
+        Ok(self.mapping.unique.iter().any(|at| self.values[*at] != self.earlier[*at]))
     }
 
     /// A table with no key is a bag of images. An update takes one out and puts another in.
@@ -256,6 +274,8 @@ impl<'a> Fold<'a> {
 
     pub fn finish(mut self) -> Result<Net<'a>, Malformed> {
         let mapping = self.mapping;
+        // Rows with no key that are alike then lie together.
+        self.deletes.sort_unstable_by_key(|row| row.0);
         let mut net = Net { deletes: self.deletes, moves: self.moves, ..Net::default() };
         let mut order: Vec<(u64, u32)> =
             self.entries.iter().zip(0..).map(|(entry, at)| (prefix(entry.key), at)).collect();
@@ -264,23 +284,40 @@ impl<'a> Fold<'a> {
             let key = |at: u32| self.entries[at as usize].key;
             order.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| key(a.1).cmp(key(b.1))));
         }
-        let settable: Vec<usize> = mapping.written.iter().copied().filter(|at| !mapping.key.contains(at)).collect();
-        let (mut whole, mut partial) = (Vec::new(), std::collections::BTreeMap::<Vec<usize>, Vec<Row<'a>>>::new());
-        for entry in order.iter().map(|(_, at)| &self.entries[*at as usize]) {
+        let mut updated = Vec::new();
+        for (at, entry) in order.iter().map(|(_, at)| (*at, &self.entries[*at as usize])) {
             net.deletes.extend(entry.deleted.then_some(entry.row));
             match entry.state {
                 State::Inserted => net.inserts.push(entry.row),
-                State::Updated if entry.partial => {
-                    entry.row.split(mapping.width(), &mut self.values)?;
-                    let set = settable.iter().copied().filter(|at| self.values[*at] != Value::Unchanged).collect();
-                    partial.entry(set).or_default().push(entry.row);
-                }
-                State::Updated => whole.push(entry.row),
+                State::Updated => updated.push((at, entry.partial, entry.row)),
                 State::Gone if entry.unproven => net.absences.push(entry.row),
                 State::Gone | State::Held => {}
             }
         }
-        net.updates = (!whole.is_empty()).then_some((settable, whole)).into_iter().chain(partial).collect();
+        if self.in_turn {
+            updated.sort_unstable_by_key(|(at, ..)| *at);
+        }
+        let settable: Vec<usize> = mapping.written.iter().copied().filter(|at| !mapping.key.contains(at)).collect();
+        let (mut sent, mut places) = (Vec::new(), HashMap::<Vec<usize>, usize>::default());
+        for (_, partial, row) in updated {
+            if partial {
+                row.split(mapping.width(), &mut self.values)?;
+                sent.clear();
+                sent.extend(settable.iter().filter(|at| self.values[**at] != Value::Unchanged));
+            }
+            let set = if partial { &sent } else { &settable };
+            let place = match net.updates.last() {
+                Some((last, _)) if last == set => Some(net.updates.len() - 1),
+                _ => places.get(set).copied().filter(|_| !self.in_turn),
+            };
+            match place {
+                Some(place) => net.updates[place].1.push(row),
+                None => {
+                    places.insert(set.clone(), net.updates.len());
+                    net.updates.push((set.clone(), vec![row]));
+                }
+            }
+        }
         Ok(net)
     }
 }

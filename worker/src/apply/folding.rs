@@ -17,6 +17,15 @@ use crate::target::table::SIGNATURE;
 /// Folding copies a row's large values once for each update that leaves them alone. Past this, the chunk is replayed.
 const MAX_MERGED_BYTES: usize = 24 << 20;
 
+/// How much of the source's order a table's changes keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Care {
+    Fold,
+    /// For a table in which unique values pass from row to row.
+    FoldInTurn,
+    Replay,
+}
+
 pub struct Folding<'a> {
     pub script: &'a mut Script,
     writer: Writer<'a>,
@@ -44,7 +53,7 @@ impl<'a> Folding<'a> {
         &mut self,
         mapping: &'a Mapping,
         change: Change<'a>,
-        in_order: bool,
+        care: Care,
         merges: bool,
         origin: Origin,
     ) -> Result<(), Malformed> {
@@ -54,11 +63,13 @@ impl<'a> Folding<'a> {
             self.flush_all()?;
         } else if self.arena.allocated_bytes() > MAX_MERGED_BYTES {
             self.flush(table)?;
-        } else if !in_order {
-            let mut fold = self.folds.entry(table).or_insert_with(|| Fold::new(mapping, self.arena));
+        } else if care != Care::Replay {
+            let new = || Fold::new(mapping, self.arena, care == Care::FoldInTurn);
+            let mut fold = self.folds.entry(table).or_insert_with(new);
             if !std::ptr::eq(fold.mapping, mapping) {
+                let next = new();
                 self.flush(table)?;
-                fold = self.folds.entry(table).or_insert_with(|| Fold::new(mapping, self.arena));
+                fold = self.folds.entry(table).or_insert(next);
             }
             if fold.add(change)? {
                 return Ok(());

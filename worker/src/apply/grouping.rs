@@ -172,8 +172,11 @@ impl Grouping {
                 shape.columns.iter().enumerate().find(|(_, sent)| sent.name == *name && sent.identifies)?;
             Some((at, sent.type_id, sent.form))
         };
-        match names.iter().map(column).collect() {
-            Some(columns) => Router::Split { first, columns, split: Parts(split), width: shape.columns.len() },
+        match names.iter().map(column).collect::<Option<Vec<_>>>() {
+            Some(columns) => {
+                let width = columns.iter().map(|(at, ..)| at + 1).max().unwrap_or_default();
+                Router::Split { first, columns, split: Parts(split), width }
+            }
             None => Router::Barrier,
         }
     }
@@ -190,6 +193,7 @@ pub enum Router {
         first: usize,
         columns: Vec<(usize, u32, Form)>,
         split: Parts,
+        /// How many of a row's values must be read to reach them all.
         width: usize,
     },
     /// The source does not send the columns that decide.
@@ -215,7 +219,7 @@ impl Router {
             Router::Split { first, columns, split, width } => (first, columns, split, width),
         };
         let mut part = |row: Row<'a>| -> Result<Option<usize>, Malformed> {
-            row.split(*width, values)?;
+            row.split_first(*width, values)?;
             let mut hash = if let Split::Hash { seed, .. } = split { u64::from(*seed) } else { 0 };
             for (at, type_id, form) in columns {
                 let Some(bytes) = values[*at].bytes() else { return Ok(None) };

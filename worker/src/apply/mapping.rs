@@ -91,10 +91,14 @@ pub struct Mapping {
     /// The columns by which a row is found.
     pub key: Vec<usize>,
     pub finder: Finder,
+    /// The columns that are part of any unique key.
+    pub unique: Vec<usize>,
     /// The columns that an insert sets.
     pub written: Vec<usize>,
     /// Whether the target has columns of its own, whose values an update must keep.
     pub has_extras: bool,
+    /// Whether an update can stand for a delete and an insert of one key.
+    pub replaces_by_update: bool,
 }
 
 impl Mapping {
@@ -137,11 +141,20 @@ impl Mapping {
         };
         let written: Vec<usize> = (0..own.len()).filter(|at| !own[*at].generated()).collect();
         let has_extras = target.table.columns.iter().filter(|column| !column.generated()).count() > written.len();
-        Ok(Self { serial, shape, target, columns, key, finder, written, has_extras })
+        let is_unique = |at: &usize| target.traits.keys.iter().flatten().any(|part| part.number == own[*at].number);
+        let unique = (0..own.len()).filter(is_unique).collect();
+        let settable = |at: &usize| key.contains(at) || own[*at].filled != Filled::Identity;
+        let replaces_by_update = !has_extras && target.traits.splittable && written.iter().all(settable);
+        Ok(Self { serial, shape, target, columns, key, finder, unique, written, has_extras, replaces_by_update })
     }
 
     pub fn merges(&self) -> bool {
         self.shape.mapped.as_ref().is_some_and(|mapped| mapped.mode == Mode::Merge)
+    }
+
+    /// The columns that narrow the search for a row that has no key.
+    pub fn narrowing(&self) -> &[usize] {
+        if let Finder::Image { narrowing, .. } = &self.finder { narrowing } else { &[] }
     }
 
     pub fn width(&self) -> usize {

@@ -5,10 +5,11 @@
 //! Crash before commit: neither survives, and the batch is read again.
 //! Crash after commit: the stored position filters out the repeat.
 //!
-//! Ordered replay is the reference. When a folded batch fails, it is rolled back and tried with the failing table
-//! replayed, and then with all replayed. Only a failure of that, on tables just looked up, is the source's change
+//! Ordered replay is the reference. When a folded batch fails, it is rolled back and tried with more care for the
+//! failing table, and then with all replayed. Only a failure of that, on tables just looked up, is the source's change
 //! failing. The transactions before it are then committed, and import stops exactly there.
 
+mod ahead;
 mod alter;
 mod bounds;
 mod chunk;
@@ -37,7 +38,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bumpalo::Bump;
-use syncline_common::conflict::Conflict;
+use syncline_common::conflict::{ChangeId, Conflict};
 use syncline_common::definition::Label;
 use syncline_common::definition::import::Code;
 use syncline_common::mapped::TableId;
@@ -50,13 +51,15 @@ use syncline_common::queue::Queue;
 use syncline_common::report::Counts;
 use syncline_common::{Fault, Position, Result, Side};
 
+use self::ahead::Ahead;
 pub use self::bounds::{Applied, Bounds};
 use self::chunk::Feed;
 pub use self::connection::Connection;
 use self::edit::{Added, Edits};
+use self::folding::Care;
 use self::grouping::Share;
 use self::plan::{Batch, Found, Obstacle, Plan, Replay, Stuck};
-use self::script::{Cause, Failure, Origin};
+use self::script::{Cause, Failure, Origin, Script};
 pub use self::settle::Policy;
 use self::settle::Unsettled;
 use self::tables::Tables;
@@ -68,29 +71,31 @@ use crate::target::stored::StoredTable;
 const DURABLE_INTERVAL: Duration = Duration::from_secs(1);
 /// With nothing to import for this long, the last commit is made durable.
 const LULL: Duration = Duration::from_millis(100);
-/// A table that could not be folded is likely to do the same again, so it is replayed for this long.
+/// A table that could not be folded is likely to do the same again, so it gets more care for this long.
 const DISTRUST: Duration = Duration::from_secs(10);
 /// How many tables may fail in one batch before all are replayed.
 const FOLD_RETRIES: usize = 3;
 
 /// Why an attempt at a batch was given up.
 enum Setback {
-    /// A statement for folded changes to this table failed, or the tables were not as described.
-    Folding(Option<TableId>),
+    /// A statement for folded changes to this table failed, which that much care may avoid. With none, the tables were
+    /// not as described.
+    Folding(Option<(TableId, Care)>),
     Obstacle(Obstacle),
 }
 
 pub struct Applier {
     lease: Lease,
     feed: Feed,
+    ahead: Option<Ahead>,
     tables: Tables,
     added: Added,
     position: Position,
     share: Share,
     /// The statement that moves the position.
     advance: String,
-    /// The tables that are replayed for now, each with the time when it failed.
-    distrusted: BTreeMap<TableId, Instant>,
+    /// The tables that get more care for now, each with the time when it failed.
+    distrusted: BTreeMap<TableId, (Care, Instant)>,
     /// Whether the last commit is durable, and when one last was.
     durable: (bool, Instant),
     /// When the next transaction will be old enough.
@@ -112,6 +117,7 @@ impl Applier {
         let mut applier = Self {
             lease,
             feed,
+            ahead: None,
             tables,
             added,
             position,
@@ -150,6 +156,7 @@ impl Applier {
     }
 
     pub fn share(&mut self, share: Share) {
+        self.review_ahead(None);
         self.tables.route_by(share.grouping());
         self.feed.share_memory(if let Share::Group(grouping, _) = &share { grouping.names.len() } else { 1 });
         self.share = share;
@@ -190,6 +197,9 @@ impl Applier {
 
     /// Waits until a batch has something to do. May be cancelled.
     pub async fn ready(&mut self) -> Result<()> {
+        if self.ahead.is_some() {
+            return Ok(());
+        }
         let (held_until, feed) = (self.held_until, &mut self.feed);
         let arrival = async {
             while let Some(left) = held_until.and_then(|due| due.duration_since(SystemTime::now()).ok()) {
@@ -214,8 +224,11 @@ impl Applier {
         bounds: &Bounds,
         act: impl FnOnce(&[Code], Position) -> String,
     ) -> Result<Applied> {
-        self.distrusted.retain(|_, failed| failed.elapsed() < DISTRUST);
-        let distrusted = |applier: &Self| Replay::Tables(applier.distrusted.keys().copied().collect());
+        self.review_ahead(Some(bounds).filter(|_| connection.is_own()));
+        self.distrusted.retain(|_, (_, failed)| failed.elapsed() < DISTRUST);
+        let distrusted = |applier: &Self| {
+            Replay::Tables(applier.distrusted.iter().map(|(table, (care, _))| (*table, *care)).collect())
+        };
         let mut replay = if self.always_replay { Replay::All } else { distrusted(self) };
         let (mut until, mut barrier, mut failures, mut judging) = (bounds.until, None, 0, false);
         let (mut bounds, mut foreseen, mut raised) = (Cow::Borrowed(bounds), None, None);
@@ -251,9 +264,12 @@ impl Applier {
             self.feed.rewind(self.position)?;
             failures += usize::from(!matches!(setback, Setback::Obstacle(Obstacle::Barrier(_))));
             match setback {
-                Setback::Folding(table) => {
-                    self.tables.doubt(table);
-                    self.distrusted.extend(table.map(|table| (table, Instant::now())));
+                Setback::Folding(failed) => {
+                    self.tables.doubt(failed.map(|(table, _)| table));
+                    if let Some((table, care)) = failed {
+                        let care = if self.distrusted.contains_key(&table) { Care::Replay } else { care };
+                        self.distrusted.insert(table, (care, Instant::now()));
+                    }
                     replay = if failures > FOLD_RETRIES { Replay::All } else { distrusted(self) };
                 }
                 Setback::Obstacle(Obstacle::Barrier(commit)) => (until, barrier) = (Some(commit), Some(commit)),
@@ -298,7 +314,13 @@ impl Applier {
         foreseen: Option<&Alteration>,
     ) -> Result<Option<Setback>> {
         let settling = judging && bounds.policy.settles_any();
-        connection.open_batch(settling || foreseen.is_some()).await?;
+        let mut ahead = self.ahead.take().map(|Ahead { chunk, batch: begun, script, planned, .. }| {
+            (*batch, connection.script) = (begun, script);
+            (chunk, planned)
+        });
+        if ahead.is_none() {
+            connection.open_batch(settling || foreseen.is_some()).await?;
+        }
         if let Some(alteration) = foreseen
             && let Some(obstacle) = self.follow(connection, alteration, bounds, &mut batch.remains).await?
         {
@@ -307,13 +329,18 @@ impl Applier {
         // A routine that has been given part of a transaction is owed its commit, whatever the last chunk holds.
         let (mut continuing, mut owed) = (false, BTreeSet::new());
         loop {
-            let (chunk, before) = (self.feed.chunk(continuing).await?, batch.last);
+            let (chunk, before, planned) = match ahead.take() {
+                Some((chunk, planned)) => (chunk, ChangeId::default(), Some(planned)),
+                None => (self.feed.chunk(continuing).await?, batch.last, None),
+            };
             self.tables.learn(&mut connection.wire, chunk.shapes()?).await?;
             let (link, tables, share, shapes) =
                 (&self.lease.link, &self.tables, &self.share, plan::resolve(&chunk, &self.tables)?);
             let plan = Plan { link, chunk: &chunk, shapes: &shapes, tables, replay, share, bounds };
             let arena = Bump::new();
-            let planned = if plan.is_edited() || !owed.is_empty() {
+            let planned = if let Some(planned) = planned {
+                planned.map(|()| None)
+            } else if plan.is_edited() || !owed.is_empty() {
                 plan.select(&mut connection.script, batch).map(Some)
             } else {
                 plan.write(&mut connection.script, batch).map(|()| None)
@@ -347,9 +374,19 @@ impl Applier {
                     [link, &from, &to].into_iter().chain(&numbers).map(String::as_str).collect();
                 connection.script.repeated(&self.advance, &parameters, Origin::Link.rows(1));
             }
-            if let Err(failure) = connection.script.run(&mut connection.wire).await {
+            let is_timeless = bounds.delay.is_none() && bounds.time.is_none();
+            let goes_on = chunk.is_full && !continuing && batch.cut_in.is_none() && batch.codes.is_empty() && !judging;
+            let (looks_ahead, mut next) = (goes_on && is_timeless && connection.is_own(), Ok(None));
+            let look_ahead = |script: &Script| {
+                if looks_ahead {
+                    self.feed.adapt(Duration::ZERO, None, batch.counts);
+                    next = Ahead::plan(&mut self.feed, &plan, batch.position, script.successor());
+                }
+            };
+            if let Err(failure) = connection.script.run_and(&mut connection.wire, look_ahead).await {
                 return explain(connection, trace, failure).await.map(Some);
             }
+            self.ahead = next?;
             drop(edited);
             if !continuing {
                 self.feed.give_back(chunk, batch.cut_in);
@@ -434,6 +471,9 @@ async fn explain<'a>(
         (Origin::Link | Origin::Record(_), Cause::Fault(fault)) => Err(fault),
         (_, Cause::Fault(fault)) if fault.passes() || fault.sqlstate().is_none() => Err(fault),
         (Origin::Assumptions, _) => Ok(Setback::Folding(None)),
-        (Origin::Folded(table), _) => Ok(Setback::Folding(Some(table))),
+        (Origin::Folded(table), Cause::Fault(fault)) if fault.sqlstate() == Some("23505") => {
+            Ok(Setback::Folding(Some((table, Care::FoldInTurn))))
+        }
+        (Origin::Folded(table), _) => Ok(Setback::Folding(Some((table, Care::Replay)))),
     }
 }

@@ -1,6 +1,6 @@
 //! From a chunk of frames to a script. No I/O.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bumpalo::Bump;
@@ -14,7 +14,7 @@ use syncline_common::report::Counts;
 use syncline_common::{Fault, Position, Result};
 
 use super::chunk::Chunk;
-use super::folding::Folding;
+use super::folding::{Care, Folding};
 use super::grouping::{Barrier, Share};
 use super::mapping::Mapping;
 use super::script::{Origin, Script};
@@ -27,10 +27,10 @@ use crate::target::emptying;
 const LEAST_FOLD_BYTES: usize = 4 << 10;
 const NO_SHAPE: Malformed = Malformed("a change names a shape that its frame lacks");
 
-/// Which tables' changes are replayed in order. The rest are folded.
+/// Which tables' changes need more care than folding takes.
 #[derive(Clone, Debug)]
 pub enum Replay {
-    Tables(BTreeSet<TableId>),
+    Tables(BTreeMap<TableId, Care>),
     All,
 }
 
@@ -211,18 +211,18 @@ impl<'a> Plan<'a> {
     ) -> Result<(), Malformed> {
         match what {
             What::Change(Resolved { table, mapping: Ok(mapping), .. }, change) => {
-                let in_order = match self.replay {
-                    Replay::Tables(tables) => {
-                        self.chunk.bytes < LEAST_FOLD_BYTES || (!tables.is_empty() && tables.contains(table))
+                let care = match self.replay {
+                    Replay::Tables(tables) if self.chunk.bytes >= LEAST_FOLD_BYTES => {
+                        tables.get(table).copied().unwrap_or(Care::Fold)
                     }
-                    Replay::All => true,
+                    _ => Care::Replay,
                 };
                 *match change {
                     Change::Insert { .. } => &mut counts.inserts,
                     Change::Update { .. } => &mut counts.updates,
                     Change::Delete { .. } => &mut counts.deletes,
                 } += 1;
-                folding.change(mapping, *change, in_order, mapping.merges() && !self.bounds.strict, origin)
+                folding.change(mapping, *change, care, mapping.merges() && !self.bounds.strict, origin)
             }
             What::Truncate(tables) => {
                 let emptied = |resolved: &&'b Resolved| {

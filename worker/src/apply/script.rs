@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use syncline_common::mapped::TableId;
-use syncline_common::pg::Wire;
 use syncline_common::pg::types::TEXT;
+use syncline_common::pg::{Message, Wire};
 use syncline_common::{Fault, Result};
 
 pub const COPY_DONE: &[u8] = b"c\0\0\0\x04";
@@ -118,6 +118,11 @@ impl Script {
         Self { unprepared: true, ..Self::default() }
     }
 
+    /// An empty script that can take this one's place once this one has run.
+    pub fn successor(&self) -> Self {
+        Self { prepared: self.prepared.clone(), ..Self::default() }
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -155,6 +160,10 @@ impl Script {
         self.execute(sql.as_bytes(), make, parameters.len(), |out| put_texts(out, parameters), check);
     }
 
+    pub fn begin(&mut self) {
+        self.repeated("BEGIN", &[], Origin::Link.any());
+    }
+
     /// Adds a statement that is not worth preparing.
     pub fn once(&mut self, sql: &str, parameters: &[&str], check: Check) {
         self.entries.push(Entry { check, start: self.out.len() });
@@ -180,12 +189,17 @@ impl Script {
 
     /// Sends the statements, and checks their answers. Must not be cancelled, unless the session is dropped.
     pub async fn run(&mut self, wire: &mut Wire) -> Result<(), Failure> {
+        self.run_and(wire, |_| {}).await
+    }
+
+    /// As `run`, and does `meanwhile` once all is sent.
+    pub async fn run_and(&mut self, wire: &mut Wire, meanwhile: impl FnOnce(&Self)) -> Result<(), Failure> {
         if self.prepared.len() >= MAX_PREPARED {
             self.once("DEALLOCATE ALL", &[], Origin::Link.any());
             self.prepared.clear();
         }
         self.out.extend_from_slice(SYNC);
-        let outcome = exchange(wire, &self.out, &self.entries).await;
+        let outcome = exchange(wire, &self.out, &self.entries, || meanwhile(self)).await;
         self.clear();
         outcome.map_err(|(_, failure)| failure)
     }
@@ -204,7 +218,9 @@ impl Script {
             bytes.extend_from_slice(own);
         }
         bytes.extend_from_slice(SYNC);
-        exchange(wire, &bytes, &self.entries[part.clone()]).await.map_err(|(at, failure)| (part.start + at, failure))
+        exchange(wire, &bytes, &self.entries[part.clone()], || {})
+            .await
+            .map_err(|(at, failure)| (part.start + at, failure))
     }
 
     pub fn clear(&mut self) {
@@ -216,17 +232,22 @@ impl Script {
 }
 
 /// A failure comes with the place of its statement among `entries`.
-async fn exchange(wire: &mut Wire, bytes: &[u8], entries: &[Entry]) -> Result<(), (usize, Failure)> {
+async fn exchange(
+    wire: &mut Wire,
+    bytes: &[u8],
+    entries: &[Entry],
+    meanwhile: impl FnOnce(),
+) -> Result<(), (usize, Failure)> {
     let (mut done, mut miscounted) = (0, None);
-    let outcome = wire.exchange(bytes, |answer| {
+    let check = |answer: Message<'_>| {
         if answer.tag == b'C' && miscounted.is_none() {
             let expected = entries.get(done).and_then(|entry| entry.check.rows);
             miscounted = expected.map(|_| row_count(answer.body)).filter(|found| *found != expected);
             done += usize::from(miscounted.is_none());
         }
         Ok(())
-    });
-    let outcome = outcome.await;
+    };
+    let outcome = wire.exchange_and(bytes, check, meanwhile).await;
     let origin = entries.get(done).map_or(Origin::Link, |entry| entry.check.origin);
     miscounted
         .map_or(outcome.map_err(Cause::Fault), |found| Err(Cause::WrongCount(found)))

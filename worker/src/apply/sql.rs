@@ -67,16 +67,8 @@ impl<'a> Parameters<'a> {
                 });
                 join(conditions, " AND ")
             }
-            Finder::Image { narrowing, .. } => {
-                let narrow = mapping.key.iter().zip(parts).filter(|(at, _)| narrowing.contains(at)).map(
-                    |(at, (column, value))| {
-                        let test = if nulls.contains(at) { "IS NULL".into() } else { format!("{EQUALS} {value}") };
-                        format!("{} {test} AND ", column.stored())
-                    },
-                );
-                let (table, narrow) = (mapping.target.table.only(), narrow.collect::<String>());
-                let (stored, wanted) = images(mapping, &values);
-                let matching = format!("{narrow}{stored} {EQUALS} (SELECT {wanted})");
+            Finder::Image { .. } => {
+                let (table, matching) = (mapping.target.table.only(), matching(mapping, &values, nulls));
                 // Identical rows are interchangeable. Two rows with one key are not, and must show in the count.
                 let one = format!("SELECT t.tableoid, t.ctid FROM {table} AS t WHERE {matching} LIMIT 1");
                 if mapping.shape.full_identity { format!("(t.tableoid, t.ctid) {EQUALS} ({one})") } else { matching }
@@ -95,6 +87,17 @@ fn images(mapping: &Mapping, values: &[String]) -> (String, String) {
     let stored = join(columns().map(|column| format!("t.{}", column.name)), ", ");
     let wanted = join(columns().zip(values).map(|(column, value)| format!("({value})::{}", column.declared)), ", ");
     (format!("ROW({stored})::pg_catalog.text"), format!("ROW({wanted})::pg_catalog.text"))
+}
+
+/// The condition that a row of `t`, which has no key, holds these values.
+fn matching(mapping: &Mapping, values: &[String], nulls: &[usize]) -> String {
+    let narrow =
+        mapping.key.iter().zip(values).filter(|(at, _)| mapping.narrowing().contains(at)).map(|(at, value)| {
+            let test = if nulls.contains(at) { "IS NULL".into() } else { format!("{EQUALS} {value}") };
+            format!("{} {test} AND ", mapping.columns[*at].stored())
+        });
+    let (stored, wanted) = images(mapping, values);
+    format!("{}{stored} {EQUALS} (SELECT {wanted})", narrow.collect::<String>())
 }
 
 fn insert_into(mapping: &Mapping, names: &str) -> String {
@@ -190,7 +193,7 @@ pub fn update(mapping: &Mapping, set: &[usize], nulls: &[usize], set_wise: bool)
 
 pub fn delete(mapping: &Mapping, nulls: &[usize], set_wise: bool) -> Statement {
     let (mut parameters, table) = (Parameters::new(mapping, set_wise), mapping.target.table.only());
-    let Finder::Image { narrowing, .. } = &mapping.finder else {
+    let Finder::Image { narrowing, indexed } = &mapping.finder else {
         let found = parameters.find(nulls);
         let sql = format!("DELETE FROM {table} AS t {} WHERE {found}", parameters.rows("USING"));
         return parameters.statement(sql);
@@ -199,9 +202,15 @@ pub fn delete(mapping: &Mapping, nulls: &[usize], set_wise: bool) -> Statement {
         let found = parameters.find(nulls);
         return parameters.statement(format!("DELETE FROM {table} AS t WHERE {found}"));
     }
+    let values = parameters.values(&mapping.key);
+    if *indexed {
+        let (one, rows) = (matching(mapping, &values, nulls), parameters.rows("FROM"));
+        return parameters.statement(format!(
+            "DELETE FROM {table} AS t WHERE t.ctid {EQUALS} ANY (ARRAY(SELECT (SELECT t.ctid FROM {table} AS t WHERE {one} LIMIT 1) {rows}))"
+        ));
+    }
     // One pass over the table takes, of each image, as many rows as are asked for. IS keeps each IN a hashed
     // lookup, where a join's plan would depend on statistics.
-    let values = parameters.values(&mapping.key);
     let ((stored, wanted), rows) = (images(mapping, &values), parameters.rows("FROM"));
     let narrow = mapping.key.iter().zip(&values).filter(|(at, _)| narrowing.contains(at)).map(|(at, value)| {
         format!("({} {EQUALS} ANY (SELECT {value} {rows})) IS NOT FALSE AND ", mapping.columns[*at].stored())

@@ -20,13 +20,14 @@ use syncline_common::pg::Sql;
 const SEED: u64 = 2;
 const KEYS: i32 = 24;
 /// Each has the columns k, u and big. `big` is out of line: an update that leaves it alone does not send it.
-const TABLES: [(&str, &str, bool); 6] = [
+const TABLES: [(&str, &str, bool); 7] = [
     ("plain", "k int PRIMARY KEY, u int, big int", false),
     ("second_unique", "k int PRIMARY KEY, u int UNIQUE, big int", false),
     ("full_identity", "k int PRIMARY KEY, u int, big int", true),
     ("widened", "big bigint, k bigint PRIMARY KEY, u numeric, own int DEFAULT 7", false),
     ("unindexed", "k int, u int, big int", false),
     ("keyless", "k int, u int, big int", true),
+    ("keyless_indexed", "k int, u int, big int, own int GENERATED ALWAYS AS (NULL) STORED, UNIQUE (k, own)", true),
 ];
 
 type Values = [Option<i32>; 3];
@@ -125,7 +126,7 @@ impl Source {
     /// Does nothing where the source's own constraints would refuse.
     fn play(&mut self, table: usize, step: Step) {
         let ((name, _, full), rows) = (TABLES[table], &self.rows[table]);
-        let keyless = name == "keyless";
+        let keyless = name.starts_with("keyless");
         // Rows with no key are drawn from few values, so that many are identical.
         let value = |n: i32| if keyless { (n % 3 != 0).then_some(n % 3) } else { (n % 5 != 0).then_some(n) };
         let key = |n: i32| if keyless { value(n) } else { Some(n) };
@@ -220,13 +221,16 @@ fn lease() -> Lease {
     Lease { side: Side::Target, link: "test".into(), epoch: 1 }
 }
 
-/// Applies all that is queued. Returns the fault that stopped it, if any, and how often folding failed.
-async fn drain((connection, applier): &mut (Connection, Applier), end: Position) -> (Option<Fault>, u32) {
-    let mut fallbacks = 0;
+/// Applies all that is queued. Returns the fault that stopped it, if any, and how often a table had to be folded in
+/// turn, and replayed.
+async fn drain((connection, applier): &mut (Connection, Applier), end: Position) -> (Option<Fault>, [u32; 2]) {
+    let mut fallbacks = [0; 2];
     while applier.position() < end {
         applier.distrusted.clear();
         match applier.batch(connection, &Bounds::default(), |_, _| String::new()).await {
-            Ok(applied) => fallbacks += u32::from(applied.replayed),
+            Ok(_) => {
+                applier.distrusted.values().for_each(|(care, _)| fallbacks[usize::from(*care == Care::Replay)] += 1)
+            }
             Err(fault) => return (Some(fault), fallbacks),
         }
     }
@@ -246,17 +250,21 @@ async fn compare(
     let mut folding = prepare(folding_server, folded, tampering, &queue).await;
     let mut replaying = prepare(replaying_server, replayed, tampering, &queue).await;
     replaying.1.always_replay = true;
+    if steps.len().is_multiple_of(3) {
+        // Chunks of a few kilobytes, so that some are planned ahead.
+        folding.1.feed.share_memory(12_000);
+    }
     let mut all_fallbacks = 0;
     for (table, step) in steps.iter().copied().chain([(0, Step::Drain)]) {
         source.play(table, step);
         source.builder.take().iter().for_each(|frame| queue.append(frame).unwrap());
         if matches!(step, Step::Drain) {
-            let ((fault, fallbacks), (expected, _)) =
+            let ((fault, [fallbacks, replays]), (expected, _)) =
                 (drain(&mut folding, Position(source.end)).await, drain(&mut replaying, Position(source.end)).await);
             assert_eq!((&fault, folding.1.position()), (&expected, replaying.1.position()));
             assert_eq!(rows(folded).await, rows(replayed).await);
             if tampering.is_empty() {
-                assert_eq!((&fault, rows(folded).await), (&None, source.sorted_rows()));
+                assert_eq!((&fault, replays, rows(folded).await), (&None, 0, source.sorted_rows()));
             } else if fault.is_some() {
                 return (true, 0);
             }
@@ -285,7 +293,7 @@ fn set_wise_apply_cannot_be_told_from_ordered_replay() {
     // A stray row in the table with a second unique index is left out: a value that lasts for no commit can clash
     // with it in replay alone.
     let tampering =
-        (prop::sample::select(vec![0, 2, 3, 4, 5]), 0..KEYS).prop_map(|(table, k)| match (TABLES[table].0, k % 2) {
+        (prop::sample::select(vec![0, 2, 3, 4, 5, 6]), 0..KEYS).prop_map(|(table, k)| match (TABLES[table].0, k % 2) {
             (name, 0) => format!("DELETE FROM public.{name} WHERE k = {k}"),
             (name, _) => format!("INSERT INTO public.{name} (k, u, big) VALUES ({k}, -1, -1)"),
         });

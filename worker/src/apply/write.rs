@@ -1,5 +1,7 @@
 //! Turning changes into statements: one by one, which is ordered replay, or many at a time.
 
+use std::collections::BTreeMap;
+
 use syncline_common::change::{Change, Row, Value};
 use syncline_common::codec::Malformed;
 
@@ -127,9 +129,8 @@ impl<'a> Writer<'a> {
                 || (key.is_empty() && !mapping.shape.full_identity)
             {
                 return Err(NO_VALUE);
-            } else if let Finder::Image { narrowing, .. } = &mapping.finder {
-                self.nulls.extend(narrowing.iter().filter(|at| self.old[**at] == Value::Null));
             }
+            self.nulls.extend(mapping.narrowing().iter().filter(|at| self.old[**at] == Value::Null));
         }
         name_statement(&mut self.name, mapping, verb, false, [&self.set, &self.nulls]);
         let values = self.set.iter().map(|at| self.new[*at]).chain(key.iter().map(|at| self.old[*at]));
@@ -179,8 +180,20 @@ impl<'a> Writer<'a> {
         self.set_wise(script, mapping, Verb::Update, set, rows, true)
     }
 
+    /// Rows that are alike must lie together.
     pub fn deletes(&mut self, script: &mut Script, mapping: &Mapping, rows: &[Row<'a>]) -> Result<(), Malformed> {
-        self.set_wise(script, mapping, Verb::Delete, &[], rows, true)
+        if !matches!(mapping.finder, Finder::Image { indexed: true, .. }) {
+            return self.set_wise(script, mapping, Verb::Delete, &[], rows, true);
+        }
+        // One statement finds one row for each image, and has one set of columns that it takes to be null.
+        let mut sets = BTreeMap::<(usize, u8), Vec<Row<'a>>>::new();
+        for alike in rows.chunk_by(|one, other| one == other) {
+            alike[0].split(mapping.width(), &mut self.old)?;
+            let nulls =
+                mapping.narrowing().iter().fold(0, |bits, at| bits << 1 | u8::from(self.old[*at] == Value::Null));
+            alike.iter().enumerate().for_each(|(turn, row)| sets.entry((turn, nulls)).or_default().push(*row));
+        }
+        sets.values().try_for_each(|rows| self.set_wise(script, mapping, Verb::Delete, &[], rows, true))
     }
 
     /// Checks that the target has none of these rows' keys.
@@ -203,11 +216,11 @@ impl<'a> Writer<'a> {
         let check = |rows: usize| Origin::Folded(mapping.shape.table).rows(if found { rows } else { 0 });
         let columns: Vec<usize> =
             set.iter().chain(if verb == Verb::Insert { &[][..] } else { &mapping.key }).copied().collect();
-        // Finding a set of rows that have no key reads the whole table, and tells rows apart by their place in it.
+        // A set of rows that have no key is found by their places, which partitions share. With no index, each
+        // statement reads the whole table.
         let by_image = verb != Verb::Insert && matches!(mapping.finder, Finder::Image { .. });
-        let scan_is_worse =
-            matches!(mapping.finder, Finder::Image { indexed: true, .. }) || mapping.target.table.partitioned;
-        if rows.len() < LEAST_SET || !mapping.takes_arrays(&columns) || (by_image && scan_is_worse) {
+        let scans = by_image && matches!(mapping.finder, Finder::Image { indexed: false, .. });
+        if rows.len() < LEAST_SET || !mapping.takes_arrays(&columns) || (by_image && mapping.target.table.partitioned) {
             self.set.clear();
             self.set.extend_from_slice(set);
             return rows.iter().try_for_each(|row| {
@@ -218,7 +231,10 @@ impl<'a> Writer<'a> {
                 self.row(script, mapping, verb, (verb != Verb::Insert).then_some(*row), check(1))
             });
         }
-        name_statement(&mut self.name, mapping, verb, true, [set, &[]]);
+        rows[0].split(mapping.width(), &mut self.old)?;
+        let is_null = |at: &usize| by_image && !scans && self.old[*at] == Value::Null;
+        let nulls: Vec<usize> = mapping.narrowing().iter().copied().filter(is_null).collect();
+        name_statement(&mut self.name, mapping, verb, true, [set, &nulls]);
         let manys: Vec<&Many> = columns.iter().filter_map(|at| mapping.columns[*at].many.as_ref()).collect();
         let (mut arrays, mut count) = (vec![Vec::new(); columns.len()], 0);
         for (number, row) in rows.iter().enumerate() {
@@ -227,7 +243,7 @@ impl<'a> Writer<'a> {
                 put_element(array, many, needed(self.new[*at])?);
             }
             count += 1;
-            if number + 1 == rows.len() || (!by_image && arrays.iter().map(Vec::len).sum::<usize>() >= PIECE_BYTES) {
+            if number + 1 == rows.len() || (!scans && arrays.iter().map(Vec::len).sum::<usize>() >= PIECE_BYTES) {
                 let parameters = |out: &mut Vec<u8>| {
                     for (array, many) in arrays.iter_mut().zip(&manys) {
                         let head = array_head(many.element_type, count);
@@ -238,7 +254,7 @@ impl<'a> Writer<'a> {
                 };
                 script.execute(
                     &self.name,
-                    || statement(mapping, verb, set, &[], true),
+                    || statement(mapping, verb, set, &nulls, true),
                     columns.len(),
                     parameters,
                     check(count),

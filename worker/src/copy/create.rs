@@ -1,5 +1,6 @@
 //! Running the stored steps. Each commits together with its own removal, so a kill repeats none and skips none.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use syncline_common::host::Context;
@@ -38,16 +39,20 @@ pub async fn connect(context: &Context) -> Result<Client> {
 pub async fn run(context: &Context, client: &mut Client, phase: Phase, streams: usize) -> Result<Stored> {
     let stored = Stored::load(client, &context.lease()).await?;
     let steps: Vec<_> = stored.steps.iter().filter(|(_, step)| step.phase == phase).collect();
+    let mut per_table = BTreeMap::<_, usize>::new();
+    steps.iter().for_each(|(_, step)| *per_table.entry(&step.needs).or_default() += 1);
     let (count, waiting, failures) = (steps.len(), Mutex::new(steps.into_iter()), Mutex::new(stored.notes.clone()));
     if count == 0 {
         return Ok(stored);
     }
-    let (waiting, failures, first) = (&waiting, &failures, &*client);
+    let (waiting, failures, per_table, first) = (&waiting, &failures, &per_table, &*client);
     let stream = |number: usize| async move {
         // The caller is not using its own session meanwhile.
         let mut client = if number == 0 { first.clone() } else { connect(context).await? };
         while let Some((number, step)) = { lock(waiting).next() } {
-            one(&mut client, &context.lease().link, *number, step, failures).await?;
+            // A table's indexes that keep every stream busy are built sooner without the server's parallel workers.
+            let crowded = streams > 1 && per_table[&step.needs] >= streams;
+            one(&mut client, &context.lease().link, (*number, step), crowded, failures).await?;
         }
         Ok::<_, Fault>(())
     };
@@ -55,12 +60,19 @@ pub async fn run(context: &Context, client: &mut Client, phase: Phase, streams: 
     Stored::load(client, &context.lease()).await
 }
 
-async fn one(client: &mut Client, link: &str, number: i32, step: &Step, failures: &Mutex<Vec<String>>) -> Result<()> {
+async fn one(
+    client: &mut Client,
+    link: &str,
+    (number, step): (i32, &Step),
+    crowded: bool,
+    failures: &Mutex<Vec<String>>,
+) -> Result<()> {
     let this = format!("link = {} AND number = {number}", quote::literal(link));
     let remove = format!("DELETE FROM syncline.target_steps WHERE {this}");
     // A dump qualifies all its names, but an index or a check may call a function whose body does not.
     let path = if step.phase == Phase::Early { "= ''" } else { "TO DEFAULT" };
-    let Err(fault) = client.run(&format!("{remove}; SET LOCAL search_path {path}; {}", step.sql)).await else {
+    let alone = if crowded { "SET LOCAL max_parallel_maintenance_workers = 0;" } else { "" };
+    let Err(fault) = client.run(&format!("{remove}; SET LOCAL search_path {path}; {alone} {}", step.sql)).await else {
         return Ok(());
     };
     let Fault::Database { code, message, .. } = &fault else { return Err(fault) };

@@ -11,9 +11,9 @@ use syncline_common::definition::rule::Mode;
 use syncline_common::pg::catalog::Table;
 use syncline_common::pg::types::Types;
 use syncline_common::pg::{Sql, Wire, quote};
-use syncline_common::supply::{self, Part, Size, Snapshot, ToAgent};
+use syncline_common::supply::{Part, Size, Snapshot, ToAgent};
 use syncline_common::transport::Incoming;
-use syncline_common::{Fault, Result, lock};
+use syncline_common::{Fault, Result, lock, packing};
 
 use super::edited;
 use crate::Shared;
@@ -188,7 +188,7 @@ pub fn copy_into(table: &str, columns: &[String], binary: bool) -> String {
 /// The next piece of the COPY data that an agent is sending.
 pub async fn piece(agent: &mut Incoming) -> Result<Option<Vec<u8>>> {
     let packed = agent.receive_raw().await?;
-    Ok((!packed.is_empty()).then(|| supply::unpack(&packed)).transpose()?)
+    Ok((!packed.is_empty()).then(|| packing::unpack(&packed)).transpose()?)
 }
 
 /// The COPY data of one part, in whole rows.

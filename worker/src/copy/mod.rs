@@ -83,6 +83,7 @@ pub async fn fill(shared: &Shared, stored: &Stored, behind: bool) -> Result<()> 
     }
     begin_step(shared, "building indexes");
     create::run(context, &mut client, Phase::Index, streams()).await?;
+    create::run(context, &mut client, Phase::Key, 1).await?;
     advance(shared, |copy| copy.step = "analyzing".into());
     create::run(context, &mut client, Phase::Analyze, streams()).await?;
     advance(shared, |copy| copy.step = CATCHING_UP.into());
@@ -110,7 +111,7 @@ pub async fn abandon(context: &Context) -> Result<()> {
     if !lease.take(&mut client).await? {
         return Ok(());
     }
-    for phase in [Phase::Index, Phase::Late] {
+    for phase in [Phase::Index, Phase::Key, Phase::Late] {
         match create::run(context, &mut client, phase, 1).await {
             Err(fault @ Fault::Creation { .. }) => tracing::warn!(%fault, "an unfinished copy is left as it is"),
             outcome => drop(outcome?),

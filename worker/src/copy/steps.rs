@@ -1,7 +1,9 @@
 //! Which of the source's objects the target needs, and when. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
+use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 use syncline_common::change::Name;
 use syncline_common::pg::quote;
@@ -30,6 +32,8 @@ pub enum Phase {
     Early,
     /// After the rows, side by side.
     Index,
+    /// Making constraints of some of those indexes.
+    Key,
     Analyze,
     /// Once import has passed every table's snapshot, in order.
     Late,
@@ -130,9 +134,31 @@ pub fn plan(objects: &[SchemaObject], exists: impl Fn(&Name) -> bool) -> Vec<Ste
         let may_exist = !is_part || tables.iter().any(|table| attached.contains(&table.id));
         let creates = object.relation.clone().filter(|_| kind == "TABLE");
         let needs = tables.iter().filter_map(|table| table.relation.clone()).collect();
-        steps.push(Step { phase, need, object: name, may_exist, creates, needs, sql: without_replica_firing(object) });
+        let step = Step { phase, need, object: name, may_exist, creates, needs, sql: without_replica_firing(object) };
+        let is_plain = !may_exist && tables.iter().all(|table| !table.sql.contains("\nPARTITION BY "));
+        match index_then_key(&step.sql).filter(|_| phase == Phase::Index && is_plain) {
+            Some([index, key]) => {
+                steps.extend([Step { sql: index, ..step.clone() }, Step { phase: Phase::Key, sql: key, ..step }])
+            }
+            None => steps.push(step),
+        }
     }
     steps
+}
+
+/// Adding a key locks its table against all else, where indexes can be built side by side. So one that is as plain as
+/// most is added in two steps.
+fn index_then_key(sql: &str) -> Option<[String; 2]> {
+    static PLAIN: LazyLock<Regex> = LazyLock::new(|| {
+        let name = r#"(?:\w+|"\w+")"#;
+        let key = format!(r"ADD CONSTRAINT ({name}) (PRIMARY KEY|UNIQUE) (\({name}(?:, {name})*\))");
+        Regex::new(&format!(r"^\s*ALTER TABLE ONLY ({name}\.{name})\s+{key};\s*$")).expect("the pattern is sound")
+    });
+    let (_, [table, name, kind, columns]) = PLAIN.captures(sql)?.extract();
+    Some([
+        format!("CREATE UNIQUE INDEX {name} ON {table} {columns}"),
+        format!("ALTER TABLE ONLY {table} ADD CONSTRAINT {name} {kind} USING INDEX {name}"),
+    ])
 }
 
 /// The steps for tables that an earlier attempt did not get to create. The source may have changed since, so these
@@ -180,6 +206,19 @@ mod tests {
             SchemaObject { id, kind, schema, tag, relation, linked, depends_on: depends_on.into(), sql }
         };
         (0..).zip(objects).map(object).collect()
+    }
+
+    #[test]
+    fn only_a_plain_key_is_added_in_two_steps() {
+        let dumped = |key: &str| format!("ALTER TABLE ONLY s.\"T\"\n    ADD CONSTRAINT k {key};\n");
+        let steps = [
+            "CREATE UNIQUE INDEX k ON s.\"T\" (a, \"order\")",
+            "ALTER TABLE ONLY s.\"T\" ADD CONSTRAINT k PRIMARY KEY USING INDEX k",
+        ];
+        assert_eq!(index_then_key(&dumped("PRIMARY KEY (a, \"order\")")).unwrap(), steps);
+        for key in ["UNIQUE (a) DEFERRABLE", "UNIQUE NULLS NOT DISTINCT (a)", "PRIMARY KEY (a, b WITHOUT OVERLAPS)"] {
+            assert_eq!(index_then_key(&dumped(key)), None);
+        }
     }
 
     #[test]
