@@ -26,6 +26,7 @@ use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side, lock};
 use tokio::sync::{Notify, watch};
 
+pub use self::extract::decode::{Decoder, Dialect};
 use self::files::{export, load};
 pub use self::source::check::{Findings, check};
 use self::source::copier::Copier;
@@ -102,7 +103,7 @@ impl Shared {
 
     /// One connection to the source, from taking the lease until something fails.
     async fn session(self: &Arc<Self>, queue: &Arc<Queue>) -> Result<Infallible> {
-        let mut client = self.context.server()?.client().await?;
+        let (loss, mut client) = (queue.next_loss(), self.context.server()?.client().await?);
         if !self.context.lease().take(&mut client).await? && self.context.assignment().source_must_know() {
             return Err(Fault::OtherDatabase(Side::Source));
         }
@@ -129,6 +130,7 @@ impl Shared {
         let outcome = tokio::select! {
             outcome = extract => outcome,
             outcome = self.poll(&watcher) => outcome,
+            fault = loss => Err(fault),
         };
         self.watcher.send_replace(None);
         outcome
@@ -197,7 +199,7 @@ impl Service for Agent {
             Err(fault) => return fault,
         };
         tokio::select! {
-            fault = queue.clone().keep() => fault,
+            never = queue.clone().keep() => match never {},
             fault = load::work(shared), if shared.loads() => fault,
             fault = shared.context.keep_on("extraction", || shared.session(queue)), if !shared.loads() => fault,
         }
@@ -288,7 +290,7 @@ impl Service for Agent {
                 .values()
                 .flatten()
                 .cloned()
-                .chain(queue.and_then(|queue| queue.extent().note("extraction")))
+                .chain(queue.iter().flat_map(|queue| queue.extent().notes("extraction")))
                 .collect(),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use syncline_common::definition::import::OnGap;
 use syncline_common::frame::Builder;
-use syncline_common::queue::Queue;
+use syncline_common::queue::{Queue, Reader};
 use syncline_common::supply::Ack;
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, folder, lock};
@@ -25,10 +25,13 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
     cross_fork(shared, after).await?;
     let import = &shared.context.assignment().definition.import;
     let mut skipped = Builder::new(after);
-    if let (OnGap::Skip, Some((oldest, _))) = (import.on_gap, queue.extent().span) {
-        skipped.advance(oldest);
-    }
-    let mut reader = queue.read_after(skipped.position())?;
+    let mut reader = match read_after(shared, &queue, after).await {
+        Err(Fault::Gap { oldest, .. }) if import.on_gap == OnGap::Skip => {
+            skipped.advance(oldest);
+            queue.read_after(oldest)?
+        }
+        outcome => outcome?,
+    };
     let other_disk = disk != folder::disk_of(&shared.context.folder);
     let Stream { outgoing, incoming } = stream;
     outgoing.send(&()).await?;
@@ -66,6 +69,20 @@ pub async fn follow(shared: &Shared, after: Position, disk: &str, stream: &mut S
         outcome = frames => outcome,
         outcome = acks => outcome,
     }
+}
+
+/// What the queue has lost is decoded again, if the slot still has it.
+pub async fn read_after(shared: &Shared, queue: &Arc<Queue>, position: Position) -> Result<Reader> {
+    let Some((oldest, _)) = queue.extent().span.filter(|(oldest, _)| *oldest > position) else {
+        return queue.read_after(position);
+    };
+    if !shared.loads() {
+        let reading = Reading::take(&mut shared.watcher().await.client(), &shared.context.assignment()).await?;
+        if reading.slot.and_then(|slot| slot.confirmed).is_some_and(|confirmed| confirmed <= position) {
+            return Err(queue.discard());
+        }
+    }
+    Err(Fault::Gap { needed: position, oldest })
 }
 
 /// `after` is where the worker stood when it asked. What it has been sent since, the witness has found in the source's log.

@@ -149,8 +149,6 @@ pub enum Fault {
 
     #[error("cannot use {}: {cause}", path.display())]
     Disk { path: PathBuf, cause: String },
-    #[error("the queue in {} is damaged: {cause}", folder.display())]
-    QueueDamaged { folder: PathBuf, cause: String },
     #[error("{} is unreadable: {cause}", path.display())]
     StateDamaged { path: PathBuf, cause: String },
     #[error("data folder {} is in use by another Syncline process", .0.display())]
@@ -238,7 +236,7 @@ impl Fault {
             Usage(_) | Refused(_) | Settings { .. } | Login { .. } | Unmet(_) | Program { .. } => Recovery::Refuse,
             NoDatabase { .. } => Recovery::Refuse,
             OtherDatabase(_) | NewerSchema { .. } | Creation { .. } | Untrusted { .. } => Recovery::Refuse,
-            QueueDamaged { .. } | StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
+            StateDamaged { .. } | FolderInUse(_) | Revoked => Recovery::Refuse,
             InLink { fault, .. } | InGroup { fault, .. } => fault.recovery(),
         }
     }
@@ -261,7 +259,7 @@ impl Fault {
                 "check the host and port, and that the server is running".into()
             }
             NoDatabase { .. } => "check the database's name, or create it".into(),
-Login { .. } => "check the user, password, database and sslmode, and the server's pg_hba.conf".into(),
+            Login { .. } => "check the user, password, database and sslmode, and the server's pg_hba.conf".into(),
             Database { .. } if self.passes() => return None,
             Database { side, .. } => format!("remove the cause on the {side}, then run {start}"),
             Program { .. } => "install PostgreSQL client programs at least as new as the source where the agent runs, \
@@ -272,7 +270,7 @@ Login { .. } => "check the user, password, database and sslmode, and the server'
             }
             NewerSchema { .. } => "run the release of Syncline that wrote it, or a later one".into(),
             SlotLost { .. } | PublicationLost(_) | Rewound { .. } => afresh,
-Gap { .. } => format!("`syncline verify {link} --repair` mends the rows that differ and goes on, or {afresh}"),
+            Gap { .. } => format!("`syncline verify {link} --repair` mends the rows that differ and goes on, or {afresh}"),
             SchemaChanged { .. } => format!("drop the table on the target and run {start}, which copies it afresh"),
             Alteration { .. } => format!("remove the cause, or make the change on the target yourself, then run {start}"),
             TooLarge { .. } => format!("raise max_change_size in the link's definition, then run {start}"),
@@ -284,14 +282,10 @@ Gap { .. } => format!("`syncline verify {link} --repair` mends the rows that dif
                 "see `syncline conflicts {link}`; then run `syncline resolve {link} --keep source|target`, or mend the target and run {start}"
             ),
             Routine { .. } => format!("mend the routine, then run {start}"),
-Grouping { .. } => format!("correct the link's import groups, or run `syncline resume {link} --method transaction`"),
+            Grouping { .. } => format!("correct the link's import groups, or run `syncline resume {link} --method transaction`"),
             Disagreement(_) => format!("mend the data on the sources; {start} then imports what each of them has committed"),
-GroupFailed { member, .. } => format!("remove the cause in {member}, then run {start}"),
-Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
-            QueueDamaged { folder, .. } => format!(
-                "stop this process, remove {} and start it again: the queue is refilled from the source or the agent",
-                folder.display()
-            ),
+            GroupFailed { member, .. } => format!("remove the cause in {member}, then run {start}"),
+            Disk { .. } => "check the folder's permissions, and the free space on its disk".into(),
             StateDamaged { .. } => "if its disk is full, make room; otherwise start anew with an empty data folder, in a cluster after `syncline node remove`".into(),
             FolderInUse(_) => "stop that process, or choose another --data-dir".into(),
             Peer { .. } => "check that it is running, and that UDP reaches its port".into(),
@@ -300,7 +294,7 @@ Disk { .. } => "check the folder's permissions, and the free space on its disk".
             NotLeader => "start a majority of the coordinators, or see `syncline node recover --help`".into(),
             Malformed(_) => "check that every node runs the same release of Syncline".into(),
             InLink { link, fault } => return fault.remedy_in(link, group),
-InGroup { group, fault } => return fault.remedy_in(link, Some(group)),
+            InGroup { group, fault } => return fault.remedy_in(link, Some(group)),
         })
     }
 }

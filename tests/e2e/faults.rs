@@ -193,3 +193,32 @@ fn a_backlog_larger_than_the_disk_gets_through() {
     node.wait();
     assert_equal(&source, &target, "");
 }
+
+#[test]
+fn a_damaged_queue_is_reported_and_refilled_whether_it_is_found_at_the_start_or_on_the_way() {
+    for (role, is_found_at_start) in [("agent", true), ("worker", true), ("agent", false), ("worker", false)] {
+        let (source, target) = pair("CREATE TABLE t (id int, v text)", "");
+        let mut node = Node::defined(&source, &target, "queue.limit = '4MiB'");
+        node.wait();
+        // The agent's frames wait for a link that is stopped, and the worker's for one that is paused.
+        let [halt, resume] = if role == "agent" { ["stop", "start"] } else { ["pause", "resume"] };
+        node.ok(&[halt, "main"]);
+        (0..4).for_each(|_| drop(source.sql("INSERT INTO t SELECT g, md5(g::text) FROM generate_series(1, 10000) g")));
+        let own = node.data().join(role);
+        let file = |end: &str| node.files().into_iter().find(|path| path.starts_with(&own) && path.ends_with(end));
+        let synced = || Some(std::fs::read(file("synced")?).ok()?.get(..8)? >= &3u64.to_be_bytes()[..]);
+        eventually("three segments were synced", || synced() == Some(true));
+        let segment = file("0000000000000002.segment").unwrap();
+        let mut bytes = std::fs::read(&segment).unwrap();
+        bytes[if is_found_at_start { 20 } else { 4000 }] ^= 1;
+        std::fs::write(&segment, bytes).unwrap();
+        if is_found_at_start {
+            node.restart();
+        }
+        node.ok(&[resume, "main"]);
+        node.wait();
+        assert_equal(&source, &target, "");
+        assert_has(&node.log(), &["a queue is damaged"]);
+        assert_has(&node.ok(&["status"]), &["queue has been damaged"]);
+    }
+}

@@ -197,7 +197,7 @@ impl Service for Worker {
         };
         let grouped = context.assignment().group.is_some();
         tokio::select! {
-            fault = queue.clone().keep() => fault,
+            never = queue.clone().keep() => match never {},
             fault = import::run(shared, queue), if !grouped => fault,
             fault = group::attend(shared, queue), if grouped => fault,
             fault = shared.receive(queue) => fault,

@@ -121,7 +121,7 @@ impl Progress {
                 .chain(&self.ignored_event)
                 .chain(&self.notes)
                 .cloned()
-                .chain(queue.note("import"))
+                .chain(queue.notes("import"))
                 .collect(),
             method: self.method,
             failure: self.failures.first().map(Fault::without_rows),

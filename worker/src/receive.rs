@@ -23,8 +23,9 @@ pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> 
     let mut progress = shared.progress.subscribe();
     let uncovered = |progress: &Progress| progress.needed().filter(|needed| !queue.extent().covers(*needed));
     let _ = progress.wait_for(|progress| progress.applied.is_some() || queue.extent().span.is_some()).await;
-    let (refill, own) = (uncovered(&progress.borrow()), queue.clone());
-    let after = refill.or(blocking(move || own.drop_unfinished()).await?).unwrap_or_default();
+    let (loss, own) = (queue.next_loss(), queue.clone());
+    let (whole, refill) = (blocking(move || own.drop_unfinished()).await?, uncovered(&progress.borrow()));
+    let after = refill.or(whole).ok_or_else(behind_target)?;
     let follow = async {
         let disk = folder::disk_of(&shared.context.folder);
         let Stream { mut incoming, mut outgoing } = shared.open(ToAgent::Follow { after, disk }).await?;
@@ -49,6 +50,7 @@ pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> 
     };
     tokio::select! {
         outcome = follow => outcome,
+        fault = loss => Err(fault),
         _ = progress.wait_for(|progress| uncovered(progress).is_some_and(|needed| Some(needed) != refill)) => Err(behind_target()),
     }
 }

@@ -17,10 +17,10 @@ use syncline_common::supply::{Ack, Part};
 use syncline_common::transport::{Outgoing, Stream};
 use syncline_common::{Fault, Position, Result, Side};
 
-use crate::Shared;
 use crate::source::copier::Copier;
 use crate::source::snapshot;
 use crate::source::{check, dump};
+use crate::{Shared, send};
 
 #[derive(Serialize, Deserialize)]
 struct Exported {
@@ -108,7 +108,7 @@ pub async fn run(shared: &Shared, after: Option<Position>, again: bool, stream: 
         .unwrap_or(mark);
     let start = copy.as_ref().map(|(copy, _)| copy.snapshot.position);
     let after = after.or(last.as_ref().map(|last| last.position)).or(start).unwrap_or_default().min(through);
-    let mut frames = queue.read_after(after).map_err(|fault| match fault {
+    let mut frames = send::read_after(shared, queue, after).await.map_err(|fault| match fault {
         Fault::Gap { oldest, .. } => Fault::Refused(format!(
             "the queue holds only the changes after {oldest}: initialize the link at both sites"
         )),

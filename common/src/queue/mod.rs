@@ -3,7 +3,9 @@
 //! Readers see a frame as soon as it is written, so no sync stands between a commit and its import. Only `sync`
 //! makes a `Durable`. A crash loses at most what came after it, which the source or the agent still holds.
 //! Frames leave only once they are released, that is, durably applied on the target.
+//! A queue is a copy, so what its disk has spoilt is given up and fetched again: see `damage`.
 
+mod damage;
 mod reader;
 mod recover;
 mod segment;
@@ -11,6 +13,7 @@ mod segment;
 mod tests;
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -40,7 +43,7 @@ struct Cursor {
 }
 
 /// The end of the last whole transaction.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Whole {
     cursor: Cursor,
     position: Position,
@@ -57,6 +60,8 @@ pub struct Extent {
     pub full: bool,
     /// Whether import is looking for a later frame, so that the limit gives way.
     pub sought: bool,
+    /// How often it has given up frames that its disk had spoilt.
+    pub losses: u64,
     end: Cursor,
 }
 
@@ -66,10 +71,10 @@ impl Extent {
     }
 
     /// What `status` says of a queue with this name.
-    pub fn note(&self, name: &str) -> Option<String> {
-        self.full.then(|| {
-            format!("the {name} queue is at its limit, or its disk is nearly full, so it takes no more for now")
-        })
+    pub fn notes(&self, name: &str) -> impl Iterator<Item = String> + use<> {
+        let full = format!("the {name} queue is at its limit, or its disk is nearly full, so it takes no more for now");
+        let damaged = format!("the {name} queue has been damaged, and what it lost is fetched again: check its disk");
+        self.full.then_some(full).into_iter().chain((self.losses > 0).then_some(damaged))
     }
 
     /// Whether a reader can go on from `position`.
@@ -84,17 +89,25 @@ struct State {
     bytes: u64,
     /// The last segment, and the last whole transaction, unless the queue has no place yet.
     tail: Option<(File, Whole)>,
-    synced: Durable,
-    synced_to: Cursor,
+    synced: Whole,
     released: Position,
     /// Counts the times that frames were taken off the end, which readers must notice.
     rewrites: u64,
+    losses: u64,
+    /// Whether what follows the last whole transaction must go before anything is added.
+    spoilt_tail: bool,
     /// The disk is nearly full, or the last write failed.
     short_of_room: bool,
     seekers: usize,
 }
 
 impl State {
+    /// Leaves it with no frames and no place.
+    fn empty(&mut self) {
+        let Self { rewrites, losses, short_of_room, seekers, .. } = *self;
+        *self = Self { rewrites: rewrites + 1, losses, short_of_room, seekers, ..Self::default() };
+    }
+
     fn end(&self) -> Cursor {
         self.segments.back().map_or_else(Cursor::default, |last| Cursor { segment: last.number, offset: last.bytes })
     }
@@ -102,6 +115,10 @@ impl State {
     fn segment(&self, number: u64) -> Option<&Segment> {
         self.segments.get(number.checked_sub(self.segments.front()?.number)? as usize)
     }
+}
+
+fn moved() -> Fault {
+    Fault::Restart("the queue has changed under its user".into())
 }
 
 fn is_nearly_full(folder: &Path) -> bool {
@@ -136,14 +153,14 @@ impl Queue {
         folder::create(folder)?;
         let _exclusive = File::open(folder).map_err(|error| Fault::disk(folder, error))?;
         _exclusive.lock().map_err(|error| Fault::disk(folder, error))?;
-        let (segments, whole) = recover::scan(folder)?;
-        let synced_to = segment::read_mark(folder);
-        let state =
-            Mutex::new(State { segments, synced_to, short_of_room: is_nearly_full(folder), ..State::default() });
+        let recover::Found { segments, whole, synced, losses, .. } = recover::scan(folder)?;
+        let short_of_room = is_nearly_full(folder);
+        let state = Mutex::new(State { segments, synced, losses, short_of_room, ..State::default() });
         let (upkeep, extent) = Default::default();
         let queue = Self { folder: folder.into(), limits, state, upkeep, extent, _exclusive };
-        if let Some(whole) = whole {
-            queue.cut_back(&mut lock(&queue.state), whole)?;
+        match whole {
+            Some(whole) => queue.cut_back(&mut lock(&queue.state), whole)?,
+            None => queue.publish(&lock(&queue.state)),
         }
         Ok(Arc::new(queue))
     }
@@ -162,12 +179,7 @@ impl Queue {
         let mut state = lock(&self.state);
         let numbers = segment::list(&self.folder)?;
         let follows = Cursor { segment: numbers.last().copied().unwrap_or(0).max(state.end().segment), offset: 0 };
-        *state = State {
-            rewrites: state.rewrites + 1,
-            seekers: state.seekers,
-            short_of_room: state.short_of_room,
-            ..State::default()
-        };
+        state.empty();
         self.publish(&state);
         segment::write_mark(&self.folder, Cursor::default())?;
         if !numbers.is_empty() {
@@ -184,17 +196,14 @@ impl Queue {
 
     /// Drops the pieces of a transaction whose end will not come, and returns the position to go on from. Blocks.
     pub fn drop_unfinished(&self) -> Result<Option<Position>> {
-        let Some((whole, end)) = self.ends() else { return Ok(None) };
+        let ends = |state: &State| state.tail.as_ref().map(|(_, whole)| (*whole, state.end()));
+        let _upkeep = ends(&lock(&self.state)).filter(|(whole, end)| whole.cursor != *end).map(|_| lock(&self.upkeep));
+        let mut state = lock(&self.state);
+        let Some((whole, end)) = ends(&state) else { return Ok(None) };
         if whole.cursor != end {
-            let _upkeep = lock(&self.upkeep);
-            self.cut_back(&mut lock(&self.state), whole)?;
+            self.cut_back(&mut state, whole)?;
         }
         Ok(Some(whole.position))
-    }
-
-    fn ends(&self) -> Option<(Whole, Cursor)> {
-        let state = lock(&self.state);
-        state.tail.as_ref().map(|(_, whole)| (*whole, state.end()))
     }
 
     fn cut_back(&self, state: &mut State, whole: Whole) -> Result<()> {
@@ -214,9 +223,10 @@ impl Queue {
         state.segments.retain(|segment| segment.number <= whole.cursor.segment);
         if let Some(last) = state.segments.back_mut() {
             last.bytes = whole.cursor.offset;
+            last.index.retain(|(_, offset)| *offset <= whole.cursor.offset);
         }
         state.bytes = state.segments.iter().map(|segment| segment.bytes).sum();
-        state.tail = Some((file, whole));
+        (state.tail, state.spoilt_tail) = (Some((file, whole)), false);
         self.publish(state);
         Ok(())
     }
@@ -232,7 +242,7 @@ impl Queue {
 
     fn write(&self, state: &mut State, frame: &Frame) -> Result<()> {
         let (mut end, limit) = (state.end(), self.limit(state));
-        let Some((file, whole)) = &mut state.tail else { return Err(Fault::Restart("the queue was emptied".into())) };
+        let Some((file, whole)) = state.tail.as_mut().filter(|_| !state.spoilt_tail) else { return Err(moved()) };
         if frame.header.after > whole.position {
             return Err(Fault::Gap { needed: whole.position, oldest: frame.header.after });
         }
@@ -293,9 +303,10 @@ impl Queue {
         let waiting = whole.is_some_and(|whole| whole.cursor == state.end() && whole.position > state.released);
         let extent = Extent {
             span: start.zip(whole.map(|whole| whole.position)),
-            synced: state.synced,
+            synced: Durable::after_sync(state.synced.position),
             bytes: state.bytes,
             sought: state.seekers > 0,
+            losses: state.losses,
             full: waiting && state.seekers == 0 && state.bytes >= self.limit(state),
             end: state.end(),
         };
@@ -308,25 +319,24 @@ impl Queue {
         let (whole, from, first) = {
             let state = lock(&self.state);
             let (Some((_, whole)), Some(first)) = (&state.tail, state.segments.front()) else { return Ok(()) };
-            if whole.cursor == state.synced_to && whole.position == state.synced.position() {
+            if state.spoilt_tail {
+                return Err(moved());
+            } else if (whole.cursor, whole.position) == (state.synced.cursor, state.synced.position) {
                 return Ok(());
             }
-            (*whole, state.synced_to.segment, first.number)
+            (*whole, state.synced.cursor.segment, first.number)
         };
         for number in from.max(first)..=whole.cursor.segment {
-            // A failed sync may have dropped the pages, and a second one would report success all the same.
-            let file = File::open(segment::path(&self.folder, number)).map_err(|e| Fault::disk(&self.folder, e))?;
-            file.sync_data().map_err(|error| Fault::QueueDamaged {
-                folder: self.folder.clone(),
-                cause: format!("the disk could not store segment {number}: {error}"),
-            })?;
+            let path = segment::path(&self.folder, number);
+            let file = File::open(&path).map_err(|error| Fault::disk(&path, error))?;
+            file.sync_data().map_err(|error| self.doubt_unsynced(Fault::disk(&path, error)))?;
         }
         if from != whole.cursor.segment {
             folder::sync(&self.folder)?;
         }
         segment::write_mark(&self.folder, whole.cursor)?;
         let mut state = lock(&self.state);
-        (state.synced, state.synced_to) = (Durable::after_sync(whole.position), whole.cursor);
+        state.synced = whole;
         self.publish(&state);
         Ok(())
     }
@@ -353,16 +363,15 @@ impl Queue {
         doomed.into_iter().try_for_each(|number| segment::remove(&self.folder, number))
     }
 
-    /// Syncs and trims until that fails for good. May be cancelled.
-    pub async fn keep(self: Arc<Self>) -> Fault {
+    /// Syncs and trims. May be cancelled.
+    pub async fn keep(self: Arc<Self>) -> Infallible {
         loop {
             let pressed = self.extent().full;
             tokio::time::sleep(if pressed { UPKEEP_INTERVAL / 10 } else { UPKEEP_INTERVAL }).await;
             let queue = self.clone();
             match blocking(move || queue.trim().and_then(|()| queue.sync())).await {
-                Err(fault) if fault.passes() => tracing::warn!(%fault, "the queue could not be kept up"),
-                Err(fault) => return fault,
-                Ok(()) => {}
+                Ok(()) | Err(Fault::Restart(_)) => {}
+                Err(fault) => tracing::warn!(%fault, "the queue could not be kept up"),
             }
         }
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::segment::{HEAD_BYTES, Scan};
-use super::{Cursor, Extent, Queue};
+use super::{Cursor, Extent, Queue, moved};
 use crate::change::Record;
 use crate::frame::Frame;
-use crate::{Fault, Position, Result, lock};
+use crate::{Position, Result, lock};
 
 pub struct Reader {
     queue: Arc<Queue>,
@@ -19,27 +19,29 @@ pub struct Reader {
     /// Whether the frame before the cursor is unfinished.
     inside: bool,
     rewrites: u64,
-}
-
-fn moved() -> Fault {
-    Fault::Restart("the queue was cut back while it was being read".into())
+    losses: u64,
 }
 
 impl Queue {
     /// Reads what follows `position`. The first frames may also hold transactions from before it.
     pub fn read_after(self: &Arc<Self>, position: Position) -> Result<Reader> {
         let state = lock(&self.state);
-        let starts = || state.segments.iter().filter(|segment| !segment.continues);
-        let Some(segment) = starts().rfind(|segment| segment.after <= position) else {
-            return Err(starts()
-                .next()
-                .map_or_else(moved, |first| Fault::Gap { needed: position, oldest: first.after }));
-        };
+        let segment = state.segments.iter().rfind(|segment| !segment.continues && segment.after <= position);
+        let segment = segment.filter(|_| !state.spoilt_tail).ok_or_else(moved)?;
         let earlier = &segment.index[..segment.index.partition_point(|(covered, _)| *covered <= position)];
         let cursor = Cursor { segment: segment.number, offset: earlier.last().map_or(HEAD_BYTES, |(_, at)| *at) };
-        let scan = Scan::open(&self.folder, cursor).map_err(|error| error.at(&self.folder, cursor))?;
-        let (queue, changes) = (self.clone(), self.watch());
-        Ok(Reader { queue, changes, scan, after: position, inside: false, rewrites: state.rewrites })
+        let (scan, rewrites, losses) = (Scan::open(&self.folder, cursor), state.rewrites, state.losses);
+        drop(state);
+        let scan = scan.map_err(|error| self.unreadable(cursor, error))?;
+        Ok(Reader {
+            queue: self.clone(),
+            changes: self.watch(),
+            scan,
+            after: position,
+            inside: false,
+            rewrites,
+            losses,
+        })
     }
 
     /// When the first of the users' transactions after `position` committed, if the queue holds one.
@@ -74,7 +76,7 @@ impl Reader {
             if lock(&self.queue.state).rewrites != self.rewrites {
                 return Err(moved());
             }
-            let frame = outcome.map_err(|error| error.at(&self.queue.folder, cursor))?;
+            let frame = outcome.map_err(|error| self.queue.unreadable(cursor, error))?;
             let header = frame.header;
             let was_inside = std::mem::replace(&mut self.inside, header.unfinished);
             // A piece does not tell where its transaction ends, so pieces are never passed over.
@@ -97,7 +99,9 @@ impl Reader {
     /// Moves to the segment that holds the next frame, and returns that segment's end.
     fn locate(&mut self) -> Result<Option<u64>> {
         let state = lock(&self.queue.state);
-        if state.rewrites != self.rewrites {
+        if state.losses != self.losses {
+            return Err(moved());
+        } else if state.rewrites != self.rewrites {
             if self.inside {
                 return Err(moved());
             }
@@ -113,7 +117,13 @@ impl Reader {
                 return Ok(None);
             }
             let next = Cursor { segment: at.segment + 1, offset: HEAD_BYTES };
-            self.scan = Scan::open(&self.queue.folder, next).map_err(|error| error.at(&self.queue.folder, next))?;
+            self.scan = match Scan::open(&self.queue.folder, next) {
+                Ok(scan) => scan,
+                Err(error) => {
+                    drop(state);
+                    return Err(self.queue.unreadable(next, error));
+                }
+            };
         }
     }
 }

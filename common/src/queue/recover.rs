@@ -1,6 +1,6 @@
 //! Opening a queue after any kind of stop.
 //!
-//! What lies before the mark was synced, so a fault there is damage, and is reported. What lies after it may be
+//! What lies before the mark was synced, so a fault there is damage. What lies after it may be
 //! torn anywhere, since a disk writes in any order: it is kept up to the last whole transaction before the first
 //! fault. A mark that lags only makes this scan longer.
 
@@ -8,28 +8,33 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use super::segment::{self, HEAD_BYTES, Scan, Segment, Unreadable};
-use super::{Cursor, Whole};
-use crate::Result;
+use super::{Cursor, Whole, damage};
 use crate::codec::Malformed;
+use crate::{Position, Result};
 
-/// The segments that are of use, and the end of their last whole transaction. Files past it are still to be cut.
-pub fn scan(folder: &Path) -> Result<(VecDeque<Segment>, Option<Whole>)> {
-    let mark = segment::read_mark(folder);
-    let mut found = Found { segments: VecDeque::new(), whole: None, reached: Cursor::default() };
-    let outcome = segment::list(folder)?.into_iter().try_for_each(|number| found.add(folder, number, mark));
-    match outcome {
-        Err(Unreadable::Disk(fault)) => Err(fault),
-        Err(unreadable) if found.reached < mark => Err(unreadable.at(folder, found.reached)),
-        Ok(()) if found.reached < mark && !found.segments.is_empty() => {
-            Err(Unreadable::from(Malformed("its end is missing")).at(folder, found.reached))
-        }
-        _ => Ok((found.segments, found.whole)),
+/// Files past the last whole transaction are still to be cut.
+pub fn scan(folder: &Path) -> Result<Found> {
+    let (mark, mut losses) = (segment::read_mark(folder), 0);
+    loop {
+        let (numbers, mut found) = (segment::list(folder)?, Found { losses, ..Found::default() });
+        let cause = match numbers.iter().try_for_each(|number| found.add(folder, *number, mark)) {
+            Err(Unreadable::Disk(fault)) => return Err(fault),
+            _ if found.reached >= mark || numbers.is_empty() => return Ok(found),
+            Err(Unreadable::Content(cause)) => cause,
+            Ok(()) => Malformed("its end is missing"),
+        };
+        damage::remove_through(folder, found.reached, cause)?;
+        losses += 1;
     }
 }
 
-struct Found {
-    segments: VecDeque<Segment>,
-    whole: Option<Whole>,
+#[derive(Default)]
+pub struct Found {
+    pub segments: VecDeque<Segment>,
+    /// The last whole transaction, and the last that the mark covers.
+    pub whole: Option<Whole>,
+    pub synced: Whole,
+    pub losses: u64,
     /// All before this is sound, as far as it was read.
     reached: Cursor,
 }
@@ -46,15 +51,23 @@ impl Found {
             return Err(Malformed("the segment before is cut short").into());
         }
         // The frames of earlier segments are checked when they are read.
-        let outcome = if number < mark.segment { Ok(()) } else { self.read_frames(folder, &mut segment) };
+        let outcome = if number < mark.segment { Ok(()) } else { self.read_frames(folder, &mut segment, mark) };
         self.segments.push_back(segment);
         outcome
     }
 
-    fn read_frames(&mut self, folder: &Path, segment: &mut Segment) -> Result<(), Unreadable> {
+    /// Notes that a transaction ends where it has reached.
+    fn pass(&mut self, position: Position, mark: Cursor) {
+        let whole = *self.whole.insert(Whole { cursor: self.reached, position });
+        if whole.cursor <= mark {
+            self.synced = whole;
+        }
+    }
+
+    fn read_frames(&mut self, folder: &Path, segment: &mut Segment, mark: Cursor) -> Result<(), Unreadable> {
         self.reached.offset = HEAD_BYTES;
         if !segment.continues {
-            self.whole = Some(Whole { cursor: self.reached, position: segment.after });
+            self.pass(segment.after, mark);
         }
         let mut scan = Scan::open(folder, self.reached)?;
         while self.reached.offset < segment.bytes {
@@ -62,7 +75,7 @@ impl Found {
             self.reached = scan.cursor;
             if !header.unfinished {
                 let position = self.whole.map_or(segment.after, |whole| whole.position).max(header.through);
-                self.whole = Some(Whole { cursor: self.reached, position });
+                self.pass(position, mark);
                 segment.note(position, self.reached.offset);
             }
         }

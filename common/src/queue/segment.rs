@@ -51,18 +51,6 @@ impl From<Malformed> for Unreadable {
     }
 }
 
-impl Unreadable {
-    pub fn at(self, folder: &Path, cursor: Cursor) -> Fault {
-        match self {
-            Self::Disk(fault) => fault,
-            Self::Content(Malformed(cause)) => Fault::QueueDamaged {
-                folder: folder.into(),
-                cause: format!("{cause} (segment {}, offset {})", cursor.segment, cursor.offset),
-            },
-        }
-    }
-}
-
 pub fn path(folder: &Path, number: u64) -> PathBuf {
     folder.join(format!("{number:016}.segment"))
 }
@@ -145,7 +133,10 @@ pub struct Scan {
 impl Scan {
     pub fn open(folder: &Path, cursor: Cursor) -> Result<Self, Unreadable> {
         let path = path(folder, cursor.segment);
-        let file = File::open(&path).map_err(|error| Unreadable::Disk(Fault::disk(&path, error)))?;
+        let file = File::open(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Malformed("a segment is missing").into(),
+            _ => Unreadable::Disk(Fault::disk(&path, error)),
+        })?;
         Ok(Self { path, file, cursor, buffer: BytesMut::new() })
     }
 

@@ -95,25 +95,53 @@ fn a_lost_piece_takes_its_transaction_with_it() {
 }
 
 #[test]
-fn damage_to_what_was_synced_is_reported() {
+fn damage_takes_its_segment_and_those_before_and_no_more() {
     type Harm = fn(&TempDir);
-    let harms: [Harm; 6] = [
-        |folder| edit(folder, 1, |bytes| bytes[500] ^= 1),
-        |folder| edit(folder, 3, |bytes| bytes[500] ^= 1),
-        |folder| edit(folder, 2, |bytes| bytes[10] ^= 1),
-        |folder| edit(folder, 3, |bytes| bytes.truncate(HEAD_BYTES as usize)),
-        |folder| segment::remove(folder.path(), 2).unwrap(),
-        |folder| segment::remove(folder.path(), 3).unwrap(),
+    let harms: [(Harm, Option<u64>); 7] = [
+        (|folder| edit(folder, 1, |bytes| bytes[500] ^= 1), Some(10)),
+        (|folder| edit(folder, 2, |bytes| bytes[500] ^= 1), Some(20)),
+        (|folder| edit(folder, 2, |bytes| bytes.truncate(10)), Some(20)),
+        (|folder| segment::remove(folder.path(), 2).unwrap(), Some(20)),
+        (|folder| edit(folder, 3, |bytes| bytes[500] ^= 1), None),
+        (|folder| edit(folder, 3, |bytes| bytes.truncate(HEAD_BYTES as usize)), None),
+        (|folder| segment::remove(folder.path(), 3).unwrap(), None),
     ];
-    for (number, harm) in harms.iter().enumerate() {
-        let (folder, queue) = started();
-        add(&queue, 3, &[200_000]);
-        queue.sync().unwrap();
-        drop(queue);
-        harm(&folder);
-        let outcome = Queue::open(folder.path(), LIMITS).and_then(|queue| ends_after(&queue, 0));
-        assert!(matches!(outcome, Err(Fault::QueueDamaged { .. })), "harm {number}: {outcome:?}");
+    for (number, (harm, start)) in harms.iter().enumerate() {
+        for is_open in [false, true] {
+            let (folder, mut queue) = started();
+            add(&queue, 3, &[200_000]);
+            queue.sync().unwrap();
+            harm(&folder);
+            if !is_open {
+                drop(queue);
+                queue = Queue::open(folder.path(), LIMITS).unwrap();
+            }
+            assert_eq!(ends_after(&queue, 0), Err(moved()), "harm {number}");
+            let Extent { span, losses, .. } = queue.extent();
+            assert_eq!((span, losses), (start.map(|start| (Position(start), Position(30))), 1), "harm {number}");
+            assert!(start.is_none_or(|start| ends_after(&queue, start).unwrap().ends_with(&[30])));
+            drop(queue);
+            let reopened = Queue::open(folder.path(), LIMITS).unwrap().extent();
+            assert_eq!((reopened.span, reopened.losses), (span, 0), "harm {number}");
+        }
     }
+}
+
+#[test]
+fn a_failed_sync_gives_up_only_what_came_after_the_last_good_one() {
+    let (folder, queue) = started();
+    add(&queue, 2, &[50]);
+    queue.sync().unwrap();
+    drop(queue);
+    let queue = Queue::open(folder.path(), LIMITS).unwrap();
+    add(&queue, 2, &[200_000]);
+    let (mut reader, loss, next) = (queue.read_after(Position(0)).unwrap(), queue.next_loss(), frames(&queue, &[1]));
+    queue.doubt_unsynced(moved());
+    assert!(loss.now_or_never().is_some() && queue.append(&next[0]).is_err() && queue.sync().is_err());
+    assert_eq!(queue.drop_unfinished(), Ok(Some(Position(20))));
+    add(&queue, 3, &[50]);
+    assert!(reader.try_next().is_err());
+    assert_eq!(ends_after(&queue, 30).unwrap(), [40, 50]);
 }
 
 #[test]
@@ -141,7 +169,7 @@ fn a_full_queue_pushes_back_and_keeps_what_is_not_applied() {
     queue.trim().unwrap();
     assert!(queue.room().now_or_never().is_some());
     assert_eq!(ends_after(&queue, 40).unwrap(), [50, 60, 70, 80]);
-    assert_eq!(ends_after(&queue, 30), Err(Fault::Gap { needed: Position(30), oldest: Position(40) }));
+    assert_eq!(ends_after(&queue, 30), Err(moved()));
 }
 
 #[test]

@@ -37,8 +37,10 @@ impl Survey<'_> {
     /// Waits until the queue holds all of a range, whatever its limit, and goes through the events there.
     async fn scan(&self, range: Range<Position>, mut each: impl FnMut(Position, Event)) -> Result<()> {
         let _seeking = (self.queue.extent().through() < Some(range.end)).then(|| self.queue.seek());
-        let _ = self.queue.watch().wait_for(|extent| extent.through() >= Some(range.end)).await;
+        let _ = self.queue.watch().wait_for(|extent| extent.covers(range.start)).await;
+        // The reader comes first, since it notices if the queue loses frames.
         let mut reader = self.queue.read_after(range.start)?;
+        let _ = self.queue.watch().wait_for(|extent| extent.through() >= Some(range.end)).await;
         while let Some(frame) = reader.try_next()?.filter(|frame| frame.header.after < range.end) {
             events(&frame, |commit, event| {
                 if range.contains(&commit) {

@@ -91,11 +91,11 @@ async fn sessions(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Fault {
             }
         };
         let outcome = tokio::select! {
-                    biased;
-                    () = shared.until_order_after(obeyed) => Ok(()),
-        () = shared.gate.until_evicted(true), if !halted => Ok(()),
-        outcome = rest => outcome,
-                };
+            biased;
+            () = shared.until_order_after(obeyed) => Ok(()),
+            () = shared.gate.until_evicted(true), if !halted => Ok(()),
+            outcome = rest => outcome,
+        };
         if let Some(fault) = outcome.err().filter(|fault| !fault.passes()) {
             return fault;
         }
@@ -114,10 +114,10 @@ async fn attempt(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Result<Rest> {
         })
     };
     let outcome = tokio::select! {
-            outcome = on_own_thread("import", move || session::run(own, own_queue)) => outcome,
-            _ = shared.context.until(cuts_off) => Err(Fault::Restart("it was told to stop".into())),
-    () = shared.gate.until_evicted(true) => Err(Fault::Restart("a command changes the link's records".into())),
-        };
+        outcome = on_own_thread("import", move || session::run(own, own_queue)) => outcome,
+        _ = shared.context.until(cuts_off) => Err(Fault::Restart("it was told to stop".into())),
+        () = shared.gate.until_evicted(true) => Err(Fault::Restart("a command changes the link's records".into())),
+    };
     shared.progress.send_modify(|progress| progress.session_ended(outcome.as_ref().err()));
     let assignment = shared.context.assignment();
     match (outcome, assignment.orders.last()) {
