@@ -44,6 +44,30 @@ fn a_backlog_is_read_in_ranges_and_then_the_stream_takes_over() {
 }
 
 #[test]
+fn a_leap_ends_soon_after_a_huge_transaction_or_after_log_that_only_looked_like_one() {
+    let server = Postgres::start("");
+    let (source, target, other) = (server.database(ITEMS), server.database(ITEMS), server.database(ITEMS));
+    let mut node = Node::link(&source, &target);
+    for (writer, base) in [(&source, 1_000_000), (&other, 2_000_000)] {
+        node.halt();
+        let before = node.log().len();
+        writer.sql("INSERT INTO items SELECT -g, 0, repeat('x', 1000) FROM generate_series(1, 40000) AS g");
+        let reached = source.sql(&format!(
+            "DO $$ BEGIN FOR i IN 1..3000 LOOP INSERT INTO items VALUES ({base} + i, 0); COMMIT; END LOOP; END $$;
+             SELECT pg_current_wal_lsn()"
+        ));
+        node.start();
+        node.wait();
+        assert_has(&node.log()[before..], &["stride=Leap", "stride=Landing"]);
+        assert_equal(&source, &target, "");
+        let passed = format!("pg_replication_slots WHERE restart_lsn < '{reached}'");
+        eventually("the slot had left all that behind", || {
+            source.sql("CHECKPOINT").is_empty() && source.count(&passed) == 0
+        });
+    }
+}
+
+#[test]
 fn with_no_spare_slot_the_stream_does_it_all() {
     let server = Postgres::start("max_replication_slots = 2");
     let (source, target) = (server.database(ITEMS), server.database(ITEMS));

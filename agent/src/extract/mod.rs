@@ -1,6 +1,6 @@
 //! From the source's log into the extraction queue, in whichever gear suits the backlog.
 
-mod decode;
+pub mod decode;
 mod gears;
 mod oversize;
 mod ranges;
@@ -122,6 +122,7 @@ async fn keeping_slot(
             let (safe, began) = (slot::confirmable(shared, queue, confirmed), Instant::now());
             // While ranges catch up, they have better use for the source's CPU, unless its disk is at stake.
             let can_wait = *lock(&shared.gear) == Gear::Ranges
+                && lock(&shared.reading).as_ref().is_some_and(|reading| reading.keeps_any_log)
                 && safe.bytes_since(confirmed) < shared.context.assignment().definition.max_source_wal.as_u64() / 2;
             // Also at the end, because the stream would reread the same log at several times the cost.
             if safe > confirmed && (last || !can_wait) {

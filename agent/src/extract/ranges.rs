@@ -20,13 +20,15 @@ use tracing::Instrument;
 
 use super::Extraction;
 use super::decode::{Decoder, Dialect, Stumble};
-use super::gears::{self, Planner, Yield};
+use super::gears::{self, Planner, Stride, Yield};
 use crate::Shared;
 use crate::source::slot;
 
 /// Slots that are left for others.
 const SPARE_SLOTS: i64 = 2;
 const MAX_LANES: usize = 8;
+/// A lane that stands by holds the source's log with its slot, so it ends once ranges are this far beyond its last.
+const MAX_IDLE_BYTES: u64 = 256 << 20;
 /// Frames that a lane may be ahead of the queue.
 const FRAMES_AHEAD: usize = 16;
 /// How long the stream waits for import to catch up. Until then it would have to reread all that ranges have read.
@@ -46,8 +48,7 @@ enum Output {
 }
 
 struct Lane {
-    /// Each with whether it leaps.
-    ranges: mpsc::UnboundedSender<(Range<Position>, bool)>,
+    ranges: mpsc::UnboundedSender<(Range<Position>, Stride)>,
     output: mpsc::Receiver<Output>,
     _thread: AbortOnDropHandle<Result<()>>,
 }
@@ -63,14 +64,15 @@ pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64)
     let (mut idle, mut busy, mut wanted) = (Vec::new(), VecDeque::new(), 1);
     let (mut planner, mut horizon) = (Planner::new(start), Horizon { extraction, flushed: start, idle_since: None });
     loop {
-        while busy.len() < if planner.leaps() { 1 } else { wanted } {
+        while busy.len() < if planner.stride() == Stride::Usual { wanted } else { 1 } {
             horizon.extend(planner.position()).await?;
             let Some(range) = planner.range(horizon.flushed) else { break };
-            let lane = idle.pop().unwrap_or_else(|| Lane::start(extraction));
-            let _ = lane.ranges.send((range.clone(), planner.leaps()));
-            busy.push_back((lane, range));
+            let lane = idle.pop().map_or_else(|| Lane::start(extraction), |(lane, _)| lane);
+            let _ = lane.ranges.send((range.clone(), planner.stride()));
+            busy.push_back((lane, range, planner.stride()));
         }
-        let Some((mut lane, range)) = busy.pop_front() else {
+        idle.retain(|(_, last)| busy.is_empty() || planner.position().bytes_since(*last) < MAX_IDLE_BYTES);
+        let Some((mut lane, range, stride)) = busy.pop_front() else {
             if horizon.settled(planner.position()).await {
                 return Ok(None);
             }
@@ -82,7 +84,7 @@ pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64)
                     extraction.queue.room().await;
                     extraction.queue.append(&frame)?;
                 }
-                Some(Output::Done(found)) => break planner.observe(found),
+                Some(Output::Done(found)) => break planner.observe(&range, stride, found),
                 Some(Output::Pinned) => {
                     return Ok(Some("an old or huge transaction makes each range reread too much of the log".into()));
                 }
@@ -93,7 +95,7 @@ pub async fn catch_up(extraction: &Extraction, start: Position, free_slots: i64)
                 None => return Ok(Some("a lane could not be started".into())),
             }
         }
-        idle.push(lane);
+        idle.push((lane, range.end));
         // Lanes take CPU from the source's users, and from import if it shares the machine. So there is one more only
         // while import has had to wait for this range.
         let starves = extraction.shared.ack.borrow().0.applied >= range.start;
@@ -151,7 +153,7 @@ impl Lane {
 async fn work(
     shared: &Shared,
     dialect: Arc<Dialect>,
-    mut ranges: mpsc::UnboundedReceiver<(Range<Position>, bool)>,
+    mut ranges: mpsc::UnboundedReceiver<(Range<Position>, Stride)>,
     results: &mpsc::Sender<Output>,
 ) -> Result<(), Stumble> {
     let mut wire = shared.context.server()?.wire().await?;
@@ -159,33 +161,43 @@ async fn work(
     wire.run("SET work_mem = '64MB'").await?;
     let slot = slot::copy(&mut wire, &dialect.publication).await?;
     let (mut restart, mut decoder) = (Position::default(), Decoder::new(dialect.clone(), Position::default()));
-    while let Some((range, leaps)) = ranges.recv().await {
+    while let Some((range, stride)) = ranges.recv().await {
         restart = slot::advance(&mut wire, &slot, range.start, restart).await?;
         let reread_bytes = range.start.bytes_since(restart);
         if reread_bytes > gears::MAX_REREAD_BYTES {
             let _ = results.send(Output::Pinned).await;
             break;
         }
-        wire.run(if leaps { ROOMY } else { "RESET logical_decoding_work_mem" }).await?;
-        wire.start(&query(&dialect, "get", &slot, range.end)).await?;
+        wire.run(if stride == Stride::Usual { "RESET logical_decoding_work_mem" } else { ROOMY }).await?;
+        let end = End { position: range.end, messages: (stride == Stride::Leap).then_some(gears::LEAP_MESSAGES) };
+        wire.start(&query(&dialect, "get", &slot, end)).await?;
         let send = async |frame| {
             results.send(Output::Frame(frame)).await.map_err(|_| Fault::Restart("the lane has ended".into()))
         };
         decoder.restart_at(range.start);
         decoder.builder.packing = *lock(&shared.packing);
-        let message_bytes = read(&mut wire, &mut decoder, range.end, send).await?;
-        let found = Yield { log_bytes: range.end.bytes_since(range.start), message_bytes, reread_bytes };
-        tracing::debug!(?range, ?found, "read a range");
+        let message_bytes = read(&mut wire, &mut decoder, end, send).await?;
+        let log_bytes = decoder.builder.position().bytes_since(range.start);
+        let found = Yield { log_bytes, message_bytes, reread_bytes };
+        tracing::debug!(?range, ?stride, ?found, "read a range");
         let _ = results.send(Output::Done(found)).await;
     }
     Ok(())
 }
 
+/// Where a read ends: at a position, or sooner with the transaction that brings it to a number of messages.
+#[derive(Clone, Copy)]
+pub struct End {
+    pub position: Position,
+    pub messages: Option<u64>,
+}
+
 /// The COPY that reads a slot's changes up to `end`, by `get` or by `peek`.
-pub fn query(dialect: &Dialect, verb: &str, slot: &str, end: Position) -> String {
+pub fn query(dialect: &Dialect, verb: &str, slot: &str, end: End) -> String {
+    let (end, most) = (end.position, end.messages.map_or("NULL".into(), |most| most.to_string()));
     let options = dialect.options(|name, value| format!("'{name}', '{value}'"));
     format!(
-        "COPY (SELECT data FROM pg_logical_slot_{verb}_binary_changes('{slot}', '{end}', NULL, {options})) TO STDOUT (FORMAT binary)"
+        "COPY (SELECT data FROM pg_logical_slot_{verb}_binary_changes('{slot}', '{end}', {most}, {options})) TO STDOUT (FORMAT binary)"
     )
 }
 
@@ -193,10 +205,10 @@ pub fn query(dialect: &Dialect, verb: &str, slot: &str, end: Position) -> String
 pub async fn read(
     wire: &mut Wire,
     decoder: &mut Decoder,
-    end: Position,
+    end: End,
     mut each: impl AsyncFnMut(Frame) -> Result<()>,
 ) -> Result<u64, Stumble> {
-    let (mut bytes, mut first, mut ended) = (0, true, false);
+    let (mut bytes, mut messages, mut first, mut ended) = (0, 0, true, false);
     while !ended {
         bytes += wire.fill().await? as u64;
         while let Some(message) = wire.take()? {
@@ -208,6 +220,7 @@ pub async fn read(
                     }
                     if row.u16()? == 1 {
                         decoder.feed(row.counted()?)?;
+                        messages += 1;
                         while decoder.replay()? {
                             pass_on(decoder, &mut each).await?;
                         }
@@ -215,7 +228,9 @@ pub async fn read(
                 }
                 b'N' => decoder.notice(&message)?,
                 b'Z' => {
-                    decoder.builder.advance(end);
+                    if end.messages.is_none_or(|most| messages < most) {
+                        decoder.builder.advance(end.position);
+                    }
                     decoder.builder.flush_progress();
                     ended = true;
                 }

@@ -66,9 +66,9 @@ pub async fn verify(extraction: &Extraction, wire: &mut Wire, confirmed: Positio
             queued.add(&frame)?;
         }
         let dialect = Arc::new(Dialect { two_phase: false, ..Dialect::clone(dialect) });
-        wire.start(&ranges::query(&dialect, "peek", &dialect.publication, range.end)).await?;
-        ranges::read(wire, &mut Decoder::new(dialect, range.start), range.end, async |frame| logged.add(&frame))
-            .await?;
+        let end = ranges::End { position: range.end, messages: None };
+        wire.start(&ranges::query(&dialect, "peek", &dialect.publication, end)).await?;
+        ranges::read(wire, &mut Decoder::new(dialect, range.start), end, async |frame| logged.add(&frame)).await?;
         if queued.digest.finish() != logged.digest.finish() {
             return Err(Fault::Rewound { read: range.end }.into());
         }

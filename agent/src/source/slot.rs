@@ -43,6 +43,8 @@ pub struct Reading {
     #[serde(skip, default = "Instant::now")]
     taken: Instant,
     pub free_slots: i64,
+    /// Whether no slot is given up for the log that it holds.
+    pub keeps_any_log: bool,
     pub published: bool,
     pub slot: Option<Slot>,
     pub awaited: Vec<String>,
