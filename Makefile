@@ -1,6 +1,6 @@
 # Each target finds PostgreSQL's server programs, or installs them. PG_BIN chooses an installation.
 
-.PHONY: demo test deb test-deploy
+.PHONY: demo test soak fuzz bench deb test-deploy
 
 demo:
 	@scripts/install-prerequisites
@@ -9,6 +9,20 @@ demo:
 test:
 	@scripts/install-prerequisites --for-tests
 	cargo test --workspace --locked
+
+# SEED chooses another campaign.
+FAULTS ?= 1000
+soak:
+	@scripts/install-prerequisites --for-tests
+	FAULTS=$(FAULTS) cargo test --release --locked --test soak -- --nocapture
+
+# Needs a C++ compiler.
+fuzz:
+	scripts/fuzz
+
+bench:
+	@scripts/install-prerequisites
+	cargo bench --locked --bench race
 
 deb:
 	cargo build --release --locked

@@ -12,6 +12,8 @@ use crate::{Fault, Result};
 
 /// The version of the JSON files in a data folder.
 const FORMAT: u32 = 1;
+/// The start of a file's name until it is whole. A kill can leave such a file behind.
+const UNFINISHED: &str = ".syncline-unfinished-";
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -48,6 +50,9 @@ impl Lock {
             Err(TryLockError::WouldBlock) => return Err(Fault::FolderInUse(folder.into())),
             Err(TryLockError::Error(error)) => return Err(failed(error)),
         }
+        let entries = fs::read_dir(folder).map_err(failed)?.flatten();
+        let mut unfinished = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(UNFINISHED));
+        unfinished.try_for_each(|entry| fs::remove_file(entry.path())).map_err(failed)?;
         Ok(Self { _file: file })
     }
 }
@@ -56,7 +61,7 @@ impl Lock {
 pub fn store<T: Serialize>(path: &Path, content: &T) -> Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     let write = || -> std::io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, folder)?;
         file.write_all(&serde_json::to_vec_pretty(&Versioned { format: FORMAT, content })?)?;
         file.as_file().sync_all()?;
         file.persist(path)?;

@@ -202,3 +202,42 @@ fn check_gives_a_plain_role_the_script_that_lets_it_run_and_drop_a_link() {
     node.ok(&["drop", "main", "--yes"]);
     assert_eq!((source.slots(), source.count("pg_class WHERE relreplident = 'f'")), (0, 0));
 }
+
+#[test]
+fn timeouts_that_are_meant_for_applications_end_no_copy_and_no_long_import() {
+    let server = Postgres::start("wal_sender_timeout = 2s");
+    let source = server.database("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let target = server.database(
+        "CREATE TABLE t (id int PRIMARY KEY);
+         CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(3); RETURN NEW; END';
+         CREATE TRIGGER slow BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION slow();
+         ALTER TABLE t ENABLE ALWAYS TRIGGER slow",
+    );
+    source.sql(
+        r"SELECT format('ALTER ROLE postgres SET %s = 1500', name) FROM pg_settings
+          WHERE name ~ '^(statement|lock|transaction|idle_session|idle_in_transaction_session)_timeout$' \gexec",
+    );
+    let node = Node::link(&source, &target);
+    source.sql("INSERT INTO t VALUES (2)");
+    node.wait();
+    assert_equal(&source, &target, "");
+    assert!(!node.log().contains("is interrupted"), "{}", node.log());
+}
+
+#[test]
+fn a_pooler_may_pool_by_session_and_one_that_shares_sessions_is_refused_before_any_is_changed() {
+    let (source, target) = pair("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)", "");
+    let pooler = Pooler::before(&target);
+    let error = Node::new().fails(1, &["run", "--source", &source.url(), "--target", &pooler.url("transaction")]);
+    assert_has(&error, &["is a pooler that shares sessions", "pool by session"]);
+    let show = format!("\\connect {}\nSHOW search_path", pooler.url("transaction"));
+    assert_eq!(target.sql(&show), "\"$user\", public");
+
+    let mut node = Node::new();
+    node.launch(&["run", "--source", &source.url(), "--target", &pooler.url("session")]);
+    node.wait();
+    source.sql("INSERT INTO t VALUES (2)");
+    node.restart();
+    node.wait();
+    assert_equal(&source, &target, "");
+}

@@ -115,40 +115,6 @@ fn a_data_folder_serves_one_process_and_one_pair_of_databases() {
 }
 
 #[test]
-fn a_damaged_queue_is_reported_and_its_remedy_loses_nothing() {
-    for role in ["agent", "worker"] {
-        let (source, target) = pair(TABLE, "");
-        let mut node = Node::link(&source, &target);
-        source.sql("INSERT INTO t SELECT g, md5(g::text) FROM generate_series(1, 1000) g");
-        node.wait();
-        let file = |end: &str| {
-            let own = node.data().join(role);
-            node.files()
-                .into_iter()
-                .find(|path| path.starts_with(&own) && path.to_string_lossy().ends_with(end))
-                .unwrap()
-        };
-        let (segment, mark) = (file(".segment"), file("synced"));
-        let synced = || u64::from_be_bytes(std::fs::read(&mark).unwrap()[8..16].try_into().unwrap());
-        eventually("the queue was synced", || synced() > 5000);
-        node.kill();
-        source.sql("INSERT INTO t VALUES (0)");
-        let mut bytes = std::fs::read(&segment).unwrap();
-        bytes[4000] ^= 1;
-        std::fs::write(&segment, bytes).unwrap();
-
-        node.start();
-        assert_eq!(node.exit(), 1);
-        let folder = segment.parent().unwrap();
-        assert_has(&node.log(), &["is damaged", &format!("remove {}", folder.display())]);
-        std::fs::remove_dir_all(folder).unwrap();
-        node.start();
-        node.wait();
-        assert_equal(&source, &target, "");
-    }
-}
-
-#[test]
 fn a_wrong_definition_exits_with_2_and_its_line() {
     let node = Node::new();
     let file = node.file(
@@ -158,4 +124,27 @@ fn a_wrong_definition_exits_with_2_and_its_line() {
     assert_has(&node.fails(2, &["run", "-f", &file]), &["links.toml, line 4", "did you mean `limit`?"]);
     assert_has(&node.fails(2, &["check", "-f", "missing.toml"]), &["cannot read missing.toml"]);
     assert_has(&node.fails(1, &["status"]), &["knows of no cluster"]);
+}
+
+#[test]
+fn a_definition_past_a_limit_is_refused_by_that_limit() {
+    let link = |name: &str| format!("[link.{name}]\nsource = 'host=/none'\ntarget = 'host=/none'\n");
+    let links = |count: usize| (0..count).map(|number| link(&format!("l{number}"))).collect::<String>();
+    let members: Vec<String> = (0..257).map(|number| format!("l{number}")).collect();
+    let (one, node) = (links(1), Node::new());
+    for (text, limit) in [
+        (format!("{one}{}", "#\n".repeat(1 << 20)), "over 2.0 MiB"),
+        (format!("{one}import_env = '/dev/zero'"), "over 2.0 MiB"),
+        (link(&"n".repeat(64)), "63"),
+        (one.clone() + &rule("l0", &format!("from = 't'; rename = {{ a = '{}' }}", "n".repeat(64))), "63"),
+        (one.clone() + &rule("l0", &format!("from = 't'; where = '{}'", "(".repeat(65 << 10))), "over 64 KiB"),
+        (format!("{one}[group.g]\nlinks = ['l0']\nglobal_id = '({})'", "x".repeat(999)), "over 1000 bytes"),
+        (format!("{}[group.g]\nlinks = {members:?}", links(257)), "from 1 to 256 links"),
+        (format!("{one}import.connections = 65"), "more than 64 import groups"),
+        (format!("{one}tables = {}", "[".repeat(100_000)), "recurs"),
+    ] {
+        assert_has(&node.fails(2, &["check", "-f", &node.file("links.toml", &text)]), &[limit]);
+    }
+    let cluster = Cluster::on_loopback(&["c1"]);
+    assert_has(&cluster.admin.fails(2, &["apply", "-f", &node.file("links.toml", &links(5001))]), &["at most 5000"]);
 }

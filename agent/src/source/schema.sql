@@ -56,7 +56,7 @@ CREATE TABLE syncline.source_mappings (
 
 -- The replica identity that each table had before it was given FULL.
 CREATE TABLE syncline.identities (
-  id oid PRIMARY KEY,
+  id regclass PRIMARY KEY, -- the very table, also after a dump and restore
   identity "char" NOT NULL,
   index name
 );
@@ -90,11 +90,11 @@ CREATE FUNCTION syncline.mend_identity(table_id oid) RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   wanted text;
-    -- A filtered or merged table needs it as soon as it can hold large values.
-    needed bool := EXISTS (
-        SELECT FROM (SELECT DISTINCT ON (link) * FROM syncline.source_mappings WHERE id = table_id ORDER BY link, since <> '0/0', since DESC) AS latest
-        WHERE needs_full OR (SELECT reltoastrelid <> 0 FROM pg_class WHERE oid = table_id)
-          AND bound::jsonb @? '$.bindings[*].mapped ? (@.mode == "merge" || exists(@.filter.condition))');
+  -- A filtered or merged table needs it as soon as it can hold large values.
+  needed bool := EXISTS (
+    SELECT FROM (SELECT DISTINCT ON (link) * FROM syncline.source_mappings WHERE id = table_id ORDER BY link, since <> '0/0', since DESC) AS latest
+    WHERE needs_full OR (SELECT reltoastrelid <> 0 FROM pg_class WHERE oid = table_id)
+      AND bound::jsonb @? '$.bindings[*].mapped ? (@.mode == "merge" || exists(@.filter.condition))');
 BEGIN
   IF EXISTS (SELECT FROM pg_class c WHERE c.oid = table_id AND (NOT {identified} OR needed AND c.relreplident <> 'f')) THEN
     wanted := 'FULL';
@@ -104,7 +104,7 @@ BEGIN
     FROM pg_class c WHERE c.oid = table_id
     ON CONFLICT (id) DO UPDATE SET identity = excluded.identity, index = excluded.index;
   ELSIF NOT needed THEN
-        DELETE FROM syncline.identities USING pg_class c
+    DELETE FROM syncline.identities USING pg_class c
     WHERE id = table_id AND c.oid = id AND identity = 'd' AND c.relreplident = 'f' AND {has_primary_key}
     RETURNING 'DEFAULT' INTO wanted;
   END IF;

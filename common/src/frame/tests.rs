@@ -77,3 +77,9 @@ proptest! {
         prop_assert_eq!(found, work);
     }
 }
+
+#[test]
+fn a_frame_that_claims_too_much_is_refused_on_its_first_bytes() {
+    let length = |bytes: usize| Frame::length(&(bytes as u32).to_be_bytes());
+    assert_eq!((length(1088 << 20).is_ok(), length((1088 << 20) + 1).is_ok()), (true, false));
+}

@@ -86,7 +86,9 @@ impl Comparison {
         if !self.portable {
             return format!("pg_catalog.hashtextextended({text} COLLATE pg_catalog.\"C\", '{seed}')");
         }
-        let digest = format!("pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.concat('{seed}', {text}), 'UTF8'))");
+        let bytes =
+            format!("pg_catalog.convert_to(pg_catalog.concat('{seed}', {text}), pg_catalog.pg_client_encoding())");
+        let digest = format!("pg_catalog.sha256({bytes})");
         format!(
             "pg_catalog.concat('x', pg_catalog.left(pg_catalog.encode({digest}, 'hex'), 16))::bit(64)::pg_catalog.int8"
         )

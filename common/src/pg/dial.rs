@@ -16,6 +16,8 @@ use crate::{Fault, Result};
 
 const CONNECT_SECONDS: u64 = 15;
 const PINNED: &str = include_str!("pinned.sql");
+/// A pooler's sessions were opened for no client in particular, so they did not start with Syncline's name.
+const IS_POOLED: &str = "SELECT name FROM pg_catalog.pg_settings WHERE name = 'application_name' AND reset_val = ''";
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync> Stream for T {}
@@ -25,6 +27,15 @@ pub(super) struct Socket {
     /// What SCRAM may bind to, on a TLS connection.
     pub end_point: Option<Vec<u8>>,
     pub password: Option<SecretString>,
+}
+
+/// Whether two clients meet the same server process, or either meets more than one.
+async fn are_shared<S: Sql>(sessions: [&mut S; 2]) -> Result<bool> {
+    let mut met = Vec::new();
+    for turn in 0..20 {
+        met.push(sessions[turn % 2].value("SELECT pg_catalog.pg_backend_pid()::pg_catalog.text", &[]).await?);
+    }
+    Ok(met[0] == met[1] || met.chunks(2).any(|pair| *pair != met[..2]))
 }
 
 impl Server {
@@ -59,13 +70,22 @@ impl Server {
         };
         let tls_first = !host.is_socket() && self.ssl_mode >= SslMode::Prefer;
         let either = !host.is_socket() && matches!(self.ssl_mode, SslMode::Allow | SslMode::Prefer);
-        let mut session = match attempt(tls_first).await {
+        let connect = async || match attempt(tls_first).await {
             // pg_hba.conf may ask for the other way. If that fails too, the attempt with TLS says more.
             Err(first @ Fault::Login { .. }) if either => {
-                attempt(!tls_first).await.map_err(|second| if tls_first { first } else { second })?
+                attempt(!tls_first).await.map_err(|second| if tls_first { first } else { second })
             }
-            outcome => outcome?,
+            outcome => outcome,
         };
+        let mut session = connect().await?;
+        if session.value(IS_POOLED, &[]).await?.is_some() && are_shared([&mut session, &mut connect().await?]).await? {
+            let cause = format!(
+                "{}:{} is a pooler that shares sessions between its clients, and Syncline's hold settings and locks; \
+                 connect to the server itself, or pool by session",
+                host.name, host.port
+            );
+            return Err(Fault::Settings { side: self.side, cause });
+        }
         session.run(PINNED).await?;
         if session.value("SELECT 'standby' WHERE pg_catalog.pg_is_in_recovery()", &[]).await?.is_some() {
             return Err(self.unreachable(host, "it is a standby, and Syncline needs a primary"));

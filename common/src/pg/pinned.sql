@@ -1,5 +1,7 @@
 -- Values must mean the same on both sides, whatever the database or the role has set.
-SET client_encoding = 'UTF8';
+-- SQL_ASCII holds bytes of no known meaning, which pass as they are.
+SELECT pg_catalog.set_config('client_encoding',
+  CASE WHEN pg_catalog.getdatabaseencoding() OPERATOR(pg_catalog.=) 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, false);
 SET DateStyle = 'ISO, YMD';
 SET IntervalStyle = postgres;
 SET TimeZone = 'UTC';

@@ -16,17 +16,17 @@ use crate::cluster::{Operation, role_for};
 fn left_on(side: Side, id: &str, fault: &Fault) -> String {
     let slot = slot_name(id);
     let sql = match side {
-        Side::Source => vec![
-    format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{slot}';  -- it keeps the log"),
-    format!("DROP PUBLICATION IF EXISTS {slot};"),
-    format!("DROP FUNCTION IF EXISTS syncline.fence_{id} CASCADE;  -- lifts a cutover's fence"),
-    format!("DROP SEQUENCE IF EXISTS syncline.fence_{id};"),
-    format!("DO $$ BEGIN DELETE FROM syncline.source_links WHERE link = '{id}'; EXCEPTION WHEN undefined_table THEN NULL; END $$;"),
-    "-- The tables in syncline.identities keep REPLICA IDENTITY FULL. With no link left: DROP SCHEMA syncline CASCADE;".into(),
-  ],
-  Side::Target => vec![format!("DELETE FROM syncline.target_links WHERE link = '{id}';")],
- };
-    format!("the {side} is left as it is: {fault}\n  if it comes back, run there:\n    {}", sql.join("\n    "))
+        Side::Source => format!(
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{slot}';  -- it keeps the log
+    DROP PUBLICATION IF EXISTS {slot};
+    DROP FUNCTION IF EXISTS syncline.fence_{id} CASCADE;  -- lifts a cutover's fence
+    DROP SEQUENCE IF EXISTS syncline.fence_{id};
+    DO $$ BEGIN DELETE FROM syncline.source_links WHERE link = '{id}'; EXCEPTION WHEN undefined_table THEN NULL; END $$;
+    -- The tables in syncline.identities keep REPLICA IDENTITY FULL. With no link left: DROP SCHEMA syncline CASCADE;"
+        ),
+        Side::Target => format!("DELETE FROM syncline.target_links WHERE link = '{id}';"),
+    };
+    format!("the {side} is left as it is: {fault}\n  if it comes back, run there:\n    {sql}")
 }
 
 impl Coordinator {

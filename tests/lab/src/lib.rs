@@ -3,8 +3,10 @@
 mod bank;
 mod cluster;
 mod http;
+mod migrations;
 mod net;
 mod node;
+mod pooler;
 mod postgres;
 pub mod race;
 pub mod relay;
@@ -16,10 +18,11 @@ use std::time::{Duration, Instant};
 pub use self::bank::Bank;
 pub use self::cluster::{Cluster, free_address};
 pub use self::http::{Http, Scrape};
+pub use self::migrations::Migrations;
 pub use self::net::Net;
 pub use self::node::{Node, Outcome, binary, compile, definition, rule};
+pub use self::pooler::Pooler;
 pub use self::postgres::{DEFINITIONS, Database, Postgres, Session, assert_equal, installations, pair};
-
 pub use self::shards::Shards;
 
 #[track_caller]

@@ -20,7 +20,7 @@ pub fn rule(link: &str, lines: &str) -> String {
     format!("[[link.{link}.table]]\n{}\n", lines.replace("; ", "\n"))
 }
 
-/// Builds a routine from C, with its header at hand.
+/// Builds a shared library from C, with the routines' header at hand.
 pub fn compile(source: &Path, library: &Path) {
     let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../../routine");
     let mut command = Command::new("cc");
@@ -89,7 +89,7 @@ impl Node {
         path.display().to_string()
     }
 
-    fn command(&self, words: &[&str]) -> Command {
+    pub fn command(&self, words: &[&str]) -> Command {
         let binary = binary().display().to_string();
         let all: Vec<&String> = self.wrapper.iter().chain([&binary]).collect();
         let mut command = Command::new(all[0]);
@@ -119,6 +119,11 @@ impl Node {
     pub fn restart(&mut self) {
         self.kill();
         self.start();
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.process.take_if(|process| process.try_wait().unwrap().is_some());
+        self.process.is_some()
     }
 
     pub fn pid(&self) -> u32 {
@@ -206,7 +211,7 @@ impl Node {
     pub fn files(&self) -> Vec<PathBuf> {
         fn under(path: &Path) -> Vec<PathBuf> {
             match std::fs::read_dir(path) {
-                Ok(entries) => entries.flat_map(|entry| under(&entry.unwrap().path())).collect(),
+                Ok(entries) => entries.flatten().flat_map(|entry| under(&entry.path())).collect(),
                 Err(_) => vec![path.into()],
             }
         }

@@ -67,10 +67,10 @@ CREATE TABLE syncline.target_tables (
   target regclass, -- the very table that was copied into, also after a dump and restore
   snapshot pg_lsn,
   loading bool NOT NULL DEFAULT false, -- its rows are those of an unfinished copy, or of an earlier mapping
-    behind bool NOT NULL DEFAULT false, -- it was copied while import went on, and lacks the changes since
-      created bool NOT NULL DEFAULT false, -- the link has made it
-    due pg_lsn, -- it is not to be copied before import has reached this
-PRIMARY KEY (link, id)
+  behind bool NOT NULL DEFAULT false, -- it was copied while import went on, and lacks the changes since
+  created bool NOT NULL DEFAULT false, -- the link has made it
+  due pg_lsn, -- it is not to be copied before import has reached this
+  PRIMARY KEY (link, id)
 );
 
 -- Objects that are still to be created. A step is removed by the transaction that runs it, or keeps why it failed.

@@ -42,7 +42,7 @@ impl Answer<'_> {
                 Origin::Target(wire) => wire.piece().await.map_err(snapshot::outdated)?,
             };
             let Some(next) = next else { return Ok(None) };
-            (self.piece, self.at) = (String::from_utf8(next).map_err(|_| UNREADABLE)?, 0);
+            (self.piece, self.at) = (String::from_utf8_lossy(&next).into_owned(), 0);
         }
         let line = self.piece[self.at..].split('\n').next().unwrap_or_default();
         self.at += line.len() + 1;
@@ -139,7 +139,8 @@ impl<'a> Pair<'a> {
         for mut answer in self.ask(unit, plan, Query::Keys(Selection { hashes: hashes.clone(), values: None })).await? {
             while let Some(mut row) = answer.row().await? {
                 let kind = *tally.keys.get(&number(&row, 0)?).ok_or(UNREADABLE)?;
-                values.insert(row.pop().flatten());
+                // Bytes that were no text cannot be looked up.
+                values.insert(row.pop().flatten().filter(|value| !value.contains(char::REPLACEMENT_CHARACTER)));
                 let key = format!("({names})={}", quote::one_line(&row.pop().flatten().unwrap_or_default()));
                 rows.extend((rows.len() < REPORTED_ROWS).then_some(Difference { kind, key }));
             }
