@@ -99,6 +99,8 @@ fn main() {
         );
     }
     for interval in ["1s", "100ms"].into_iter().filter(|_| is_chosen("lag")) {
-        [Shards::merged, Shards::split].iter().for_each(|shards| lag(interval, &shards()));
+        let server = Postgres::start("fsync = on\ntrack_commit_timestamp = on");
+        lag(interval, &Shards::merged_on(&server));
+        lag(interval, &Shards::new(&server, [server.database(""), server.database("")]));
     }
 }

@@ -8,7 +8,7 @@ const LINKS: usize = 50;
 const IDLE: Duration = Duration::from_secs(20);
 
 fn main() {
-    let settings = "max_replication_slots = 200\nmax_wal_senders = 200\nmax_connections = 600";
+    let settings = "fsync = on\nmax_replication_slots = 200\nmax_wal_senders = 200\nmax_connections = 600";
     let (here, there, table) =
         (Postgres::start(settings), Postgres::start(settings), "CREATE TABLE t (id serial PRIMARY KEY, v text);");
     let fill = "INSERT INTO t (v) SELECT md5(g::text) FROM generate_series(1, 1000) g";

@@ -28,7 +28,7 @@ fn milliseconds(source: &Database, statement: &str) -> String {
 }
 
 fn main() {
-    let (here, there) = (Postgres::start(""), Postgres::start(""));
+    let (here, there) = (Postgres::start("fsync = on"), Postgres::start("fsync = on"));
     let create = |number| {
         format!("CREATE TABLE t{number} (id serial PRIMARY KEY, v text); INSERT INTO t{number} (v) VALUES ('a');")
     };

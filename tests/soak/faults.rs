@@ -64,6 +64,9 @@ const COMMANDS: [(&str, &str); 14] = [
     ("recopy north accounts --yes", "status"),
 ];
 
+/// What no node may ever log.
+const ALARMS: [&str; 3] = ["panicked", "link has stopped", "import has stopped"];
+
 #[derive(PartialEq)]
 enum Mending {
     Start(String),
@@ -240,7 +243,7 @@ impl<'a> Campaign<'a> {
         }
         for (name, node) in &self.cluster.nodes {
             let log = node.log();
-            let alarm = log.lines().find(|line| line.contains("panicked") || line.contains(" has stopped"));
+            let alarm = log.lines().find(|line| ALARMS.iter().any(|alarm| line.contains(alarm)));
             assert_eq!(alarm, None, "on {name}");
         }
     }

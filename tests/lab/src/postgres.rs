@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use syncline_common::pg::sandbox::Sandbox;
 
-const SETTINGS: &str = "wal_level = logical\nmax_replication_slots = 80\nmax_wal_senders = 80\nmax_connections = 300
+/// Servers are killed, but their machine is not, so only benchmarks turn `fsync` on.
+const SETTINGS: &str =
+    "fsync = off\nwal_level = logical\nmax_replication_slots = 80\nmax_wal_senders = 80\nmax_connections = 300
 max_prepared_transactions = 20\nautovacuum = off";
 const PINNED: &str =
     "SET client_encoding = UTF8; SET DateStyle = 'ISO, YMD'; SET IntervalStyle = postgres; SET TimeZone = UTC;

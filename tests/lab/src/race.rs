@@ -15,7 +15,7 @@ pub fn servers() -> [Arc<Postgres>; 2] {
     let settings = "shared_buffers = 2GB\nmax_wal_size = 20GB\ncheckpoint_timeout = 1h\nmax_worker_processes = 20
         max_logical_replication_workers = 10\nwal_retrieve_retry_interval = 20ms";
     // Only the writing of the backlog would wait for the source's disk, and that is not timed.
-    ["fsync = off", ""].map(|more| Postgres::start(&format!("{settings}\n{more}")))
+    ["", "fsync = on"].map(|more| Postgres::start(&format!("{settings}\n{more}")))
 }
 
 /// The words after `--` on the command line choose among `names`, and none chooses all.
