@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use syncline_lab::race::{Builtin, Workload, is_chosen, median, rounds, servers, timed};
-use syncline_lab::{Node, Shards, assert_equal, definition};
+use syncline_lab::{Node, Postgres, Shards, assert_equal, definition};
 
 const SIDES: [&str; 2] = ["east", "west"];
 const BRANCHES: u32 = 100_000;

@@ -1,6 +1,5 @@
 //! The HTTP listener behind `--metrics`.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -43,14 +42,14 @@ impl Options {
     }
 }
 
-async fn keep_up(pages: Arc<Pages>) -> Infallible {
+async fn keep_up(pages: Arc<Pages>) -> ! {
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
         pages.recording.keep_up();
     }
 }
 
-async fn accept(listener: TcpListener, pages: Arc<Pages>) -> Infallible {
+async fn accept(listener: TcpListener, pages: Arc<Pages>) -> ! {
     let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
         let seat = seats.clone().acquire_owned().await;

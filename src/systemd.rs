@@ -1,6 +1,5 @@
 //! What a node tells systemd, if that has started it.
 
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ pub async fn supervised<T>(work: impl Future<Output = T>) -> T {
     }
     let outcome = tokio::select! {
         outcome = work => outcome,
-        never = vouch() => match never {},
+        never = vouch() => never,
     };
     notify(&[NotifyState::Stopping]);
     outcome
@@ -34,7 +33,7 @@ pub async fn supervised<T>(work: impl Future<Output = T>) -> T {
 
 /// Readiness does not wait for a leader, since the node may be needed to elect one. The watchdog is fed only while
 /// both the thread that runs the role and those that serve its connections get their turn.
-async fn vouch() -> Infallible {
+async fn vouch() -> ! {
     let watchdog = sd_notify::watchdog_enabled();
     monitor::serving().await;
     notify(&[NotifyState::Ready]);

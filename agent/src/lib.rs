@@ -8,7 +8,6 @@ mod send;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -102,7 +101,7 @@ impl Shared {
     }
 
     /// One connection to the source, from taking the lease until something fails.
-    async fn session(self: &Arc<Self>, queue: &Arc<Queue>) -> Result<Infallible> {
+    async fn session(self: &Arc<Self>, queue: &Arc<Queue>) -> Result<!> {
         let (loss, mut client) = (queue.next_loss(), self.context.server()?.client().await?);
         if !self.context.lease().take(&mut client).await? && self.context.assignment().source_must_know() {
             return Err(Fault::OtherDatabase(Side::Source));
@@ -136,7 +135,7 @@ impl Shared {
         outcome
     }
 
-    async fn poll(&self, watcher: &Watcher) -> Result<Infallible> {
+    async fn poll(&self, watcher: &Watcher) -> Result<!> {
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
             let reading = Reading::take(&mut watcher.client(), &self.context.assignment()).await?;
@@ -199,7 +198,7 @@ impl Service for Agent {
             Err(fault) => return fault,
         };
         tokio::select! {
-            never = queue.clone().keep() => match never {},
+            never = queue.clone().keep() => never,
             fault = load::work(shared), if shared.loads() => fault,
             fault = shared.context.keep_on("extraction", || shared.session(queue)), if !shared.loads() => fault,
         }
@@ -269,7 +268,7 @@ impl Service for Agent {
         }
     }
 
-    async fn converse(members: Vec<&Self>, stream: &mut Stream) -> Result<Infallible> {
+    async fn converse(members: Vec<&Self>, stream: &mut Stream) -> Result<!> {
         round::converse(&members[0].0, stream).await
     }
 

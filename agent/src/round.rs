@@ -1,7 +1,5 @@
 //! A source's part in its group's rounds: it says where its log ends, and what is in doubt.
 
-use std::convert::Infallible;
-
 use syncline_common::codec::Malformed;
 use syncline_common::pg::Sql;
 use syncline_common::round::{Answer, Ask};
@@ -14,7 +12,7 @@ use crate::source::pin;
 const IN_DOUBT: &str =
     "SELECT to_json(ARRAY(SELECT gid FROM pg_prepared_xacts WHERE database = current_database()))::text";
 
-pub async fn converse(shared: &Shared, stream: &mut Stream) -> Result<Infallible> {
+pub async fn converse(shared: &Shared, stream: &mut Stream) -> Result<!> {
     let talk = async {
         loop {
             let ask = stream.incoming.receive().await?;

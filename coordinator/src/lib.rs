@@ -98,10 +98,10 @@ impl Coordinator {
         let _server = AbortOnDropHandle::new(tokio::spawn(self.member.endpoint().clone().serve(self.clone())));
         let _monitored = Enrolment::of(self.clone());
         tokio::select! {
-            never = steer::run(&self) => match never {},
+            never = steer::run(&self) => never,
             fault = self.member.attend(self.address.clone()) => fault,
-            never = self.keep_files() => match never {},
-            never = self.greet() => match never {},
+            never = self.keep_files() => never,
+            never = self.greet() => never,
             fault = self.keep_revocations() => fault,
         }
     }
@@ -124,7 +124,7 @@ impl Coordinator {
     }
 
     /// The others may need this coordinator for the very quorum that would store its new address.
-    async fn greet(&self) -> std::convert::Infallible {
+    async fn greet(&self) -> ! {
         loop {
             if self.cluster().contact(Some(self.member.identity.id)).is_none_or(|known| known.address != self.address) {
                 futures_util::future::join_all(
@@ -137,7 +137,7 @@ impl Coordinator {
     }
 
     /// Keeps the folder fit for control commands, and for finding the others after a restart.
-    async fn keep_files(&self) -> std::convert::Infallible {
+    async fn keep_files(&self) -> ! {
         let mut changes = self.cluster.clone();
         loop {
             let mut coordinators = changes.borrow_and_update().coordinators();

@@ -1,7 +1,6 @@
 //! What a leader does unasked: it tells each node its view, hears who is up, and moves links.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -84,15 +83,15 @@ impl Coordinator {
     }
 }
 
-pub async fn run(coordinator: &Arc<Coordinator>) -> Infallible {
+pub async fn run(coordinator: &Arc<Coordinator>) -> ! {
     loop {
         coordinator.until_leading(true).await;
         if coordinator.confirmed().await.is_ok() {
             tracing::debug!("this coordinator leads");
             tokio::select! {
-                never = lead(coordinator) => match never {},
-                never = voters::keep(coordinator) => match never {},
-                never = sync::keep(coordinator) => match never {},
+                never = lead(coordinator) => never,
+                never = voters::keep(coordinator) => never,
+                never = sync::keep(coordinator) => never,
                 () = coordinator.until_leading(false) => {}
             }
             *lock(&coordinator.hearing) = Hearing::default();
@@ -101,9 +100,9 @@ pub async fn run(coordinator: &Arc<Coordinator>) -> Infallible {
     }
 }
 
-async fn lead(coordinator: &Arc<Coordinator>) -> Infallible {
+async fn lead(coordinator: &Arc<Coordinator>) -> ! {
     let (mut changes, arrived) = (coordinator.cluster.clone(), Arc::new(Notify::new()));
-    let mut callers: BTreeMap<MemberId, (Contact, AbortOnDropHandle<Infallible>)> = BTreeMap::new();
+    let mut callers: BTreeMap<MemberId, (Contact, AbortOnDropHandle<!>)> = BTreeMap::new();
     let (mut balanced, mut turned) = (Instant::now(), Instant::now());
     loop {
         let cluster = changes.borrow_and_update().clone();
@@ -158,7 +157,7 @@ async fn place(coordinator: &Coordinator, cluster: &Cluster, balance: bool) -> R
     Ok(())
 }
 
-async fn keep_calling(coordinator: Arc<Coordinator>, node: Contact, role: Role, arrived: Arc<Notify>) -> Infallible {
+async fn keep_calling(coordinator: Arc<Coordinator>, node: Contact, role: Role, arrived: Arc<Notify>) -> ! {
     let (mut changes, endpoint, mut has) = (coordinator.cluster.clone(), coordinator.member.endpoint(), 0);
     loop {
         let cluster = changes.borrow_and_update().clone();

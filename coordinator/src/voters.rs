@@ -1,7 +1,6 @@
 //! Keeping Raft's membership equal to the cluster's coordinators. One that joins is a learner until it has caught up.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::time::Duration;
 
 use openraft::async_runtime::WatchReceiver;
@@ -12,7 +11,7 @@ use crate::Coordinator;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
-pub async fn keep(coordinator: &Coordinator) -> Infallible {
+pub async fn keep(coordinator: &Coordinator) -> ! {
     loop {
         let (cluster, metrics) = (coordinator.cluster(), coordinator.raft.metrics().borrow_watched().clone());
         let membership = metrics.membership_config.membership();

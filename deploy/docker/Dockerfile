@@ -1,6 +1,6 @@
 # Build it from the top of the checkout:  docker build --file deploy/docker/Dockerfile --tag syncline .
 # Both bases must be of the same release of Debian.
-ARG BUILD_BASE=rust:1-trixie
+ARG BUILD_BASE=rust:1.100-trixie
 ARG RUNTIME_BASE=debian:trixie-slim
 
 FROM ${BUILD_BASE} AS build

@@ -14,7 +14,6 @@ mod schema;
 mod target;
 mod verify;
 
-use std::convert::Infallible;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -197,7 +196,7 @@ impl Service for Worker {
         };
         let grouped = context.assignment().group.is_some();
         tokio::select! {
-            never = queue.clone().keep() => match never {},
+            never = queue.clone().keep() => never,
             fault = import::run(shared, queue), if !grouped => fault,
             fault = group::attend(shared, queue), if grouped => fault,
             fault = shared.receive(queue) => fault,
@@ -238,7 +237,7 @@ impl Service for Worker {
         }
     }
 
-    async fn converse(members: Vec<&Self>, stream: &mut Stream) -> Result<Infallible> {
+    async fn converse(members: Vec<&Self>, stream: &mut Stream) -> Result<!> {
         group::converse(members.iter().map(|member| member.0.clone()).collect(), stream).await
     }
 

@@ -4,7 +4,6 @@
 //! If the queue does not cover the target's position, it starts there instead, and the queue is emptied only once
 //! the agent has agreed that it can serve that.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +18,7 @@ use crate::progress::Progress;
 
 const ACK_PAUSE: Duration = Duration::from_millis(20);
 
-pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> {
+pub async fn session(shared: &Shared, queue: &Arc<Queue>) -> Result<!> {
     let mut progress = shared.progress.subscribe();
     let uncovered = |progress: &Progress| progress.needed().filter(|needed| !queue.extent().covers(*needed));
     let _ = progress.wait_for(|progress| progress.applied.is_some() || queue.extent().span.is_some()).await;
@@ -59,7 +58,7 @@ fn behind_target() -> Fault {
     Fault::Restart("the queue does not cover the target's position".into())
 }
 
-async fn store(incoming: &mut Incoming, queue: &Queue) -> Result<Infallible> {
+async fn store(incoming: &mut Incoming, queue: &Queue) -> Result<!> {
     loop {
         let frame = Frame::parse(incoming.receive_raw().await?)?;
         if queue.extent().full {
@@ -69,7 +68,7 @@ async fn store(incoming: &mut Incoming, queue: &Queue) -> Result<Infallible> {
     }
 }
 
-async fn acknowledge(shared: &Shared, outgoing: &mut Outgoing, queue: &Queue) -> Result<Infallible> {
+async fn acknowledge(shared: &Shared, outgoing: &mut Outgoing, queue: &Queue) -> Result<!> {
     let (mut progress, mut extent, mut sent) = (shared.progress.subscribe(), queue.watch(), None);
     loop {
         let (applied, durable) = {

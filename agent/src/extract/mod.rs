@@ -7,7 +7,6 @@ mod ranges;
 mod stream;
 mod witness;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -36,7 +35,7 @@ struct Extraction {
     dialect: Arc<Dialect>,
 }
 
-pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<Infallible> {
+pub async fn run(shared: Arc<Shared>, queue: Arc<Queue>) -> Result<!> {
     // How often in a row ranges have been given up.
     let mut setbacks = 0;
     loop {

@@ -1,7 +1,6 @@
 //! What a link's work is given by its node.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -99,7 +98,7 @@ impl Context {
     }
 
     /// As `persist`, for work that has no end.
-    pub async fn keep_on<F: Future<Output = Result<Infallible>>>(
+    pub async fn keep_on<F: Future<Output = Result<!>>>(
         &self,
         activity: &'static str,
         attempt: impl Fn() -> F,

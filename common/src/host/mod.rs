@@ -7,7 +7,6 @@ mod context;
 mod measure;
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -57,7 +56,7 @@ pub trait Service: Send + Sync + Sized + 'static {
     /// May be cancelled.
     fn answer(&self, request: Self::Request, stream: &mut Stream) -> impl Future<Output = Result<()>> + Send;
     /// Serves the manager of a group that these links are members of, also once they have failed. May be cancelled.
-    fn converse(members: Vec<&Self>, stream: &mut Stream) -> impl Future<Output = Result<Infallible>> + Send;
+    fn converse(members: Vec<&Self>, stream: &mut Stream) -> impl Future<Output = Result<!>> + Send;
 
     fn report(&self) -> Self::Report;
     /// Checks a definition against this side's database, and changes nothing.

@@ -1,6 +1,5 @@
 //! A session for catalog and set-up work, on tokio-postgres.
 
-use std::convert::Infallible;
 use std::error::Error as _;
 use std::io;
 use std::pin::Pin;
@@ -79,8 +78,8 @@ struct Ready;
 
 impl TlsConnect<Socket> for Ready {
     type Stream = Socket;
-    type Error = Infallible;
-    type Future = std::future::Ready<Result<Socket, Infallible>>;
+    type Error = !;
+    type Future = std::future::Ready<Result<Socket, !>>;
 
     fn connect(self, socket: Socket) -> Self::Future {
         std::future::ready(Ok(socket))

@@ -13,7 +13,6 @@ mod segment;
 mod tests;
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -364,7 +363,7 @@ impl Queue {
     }
 
     /// Syncs and trims. May be cancelled.
-    pub async fn keep(self: Arc<Self>) -> Infallible {
+    pub async fn keep(self: Arc<Self>) -> ! {
         loop {
             let pressed = self.extent().full;
             tokio::time::sleep(if pressed { UPKEEP_INTERVAL / 10 } else { UPKEEP_INTERVAL }).await;

@@ -1,7 +1,6 @@
 //! The managers' I/O: a task for each group, and a conversation with each of its agents and sites.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ use crate::cluster::{Cluster, Operation, role_for};
 use crate::commands::POLL;
 
 /// Runs a manager for each group, for as long as this coordinator leads. May be cancelled.
-pub async fn keep(coordinator: &Arc<Coordinator>) -> Infallible {
+pub async fn keep(coordinator: &Arc<Coordinator>) -> ! {
     let (mut changes, mut managers) = (coordinator.cluster.clone(), BTreeMap::new());
     loop {
         let cluster = changes.borrow_and_update().clone();
@@ -38,7 +37,7 @@ pub async fn keep(coordinator: &Arc<Coordinator>) -> Infallible {
             });
         }
         if changes.changed().await.is_err() {
-            return std::future::pending().await;
+            std::future::pending::<!>().await;
         }
     }
 }
@@ -82,7 +81,7 @@ impl Situation {
     }
 }
 
-async fn manage(coordinator: Arc<Coordinator>, name: Label) -> Infallible {
+async fn manage(coordinator: Arc<Coordinator>, name: Label) -> ! {
     let (desk, mut changes, mut backoff) =
         (coordinator.desks.of(&name), coordinator.cluster.clone(), Backoff::up_to(Duration::from_secs(1)));
     desk.activity.send_replace(Activity::default());
@@ -227,7 +226,7 @@ async fn converse(
             never = tell => never,
         }
     };
-    let Err::<Infallible, Fault>(fault) = talk.await;
+    let Err::<!, Fault>(fault) = talk.await;
     let _ = answers.send((peer, Err(fault)));
 }
 

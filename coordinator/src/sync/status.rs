@@ -52,7 +52,7 @@ pub fn group_status(cluster: &Cluster, reports: &Reports, desks: &Desks, name: &
     }
     let shown =
         members().map(|(_, link)| reports.import(link).and_then(|worker| worker.detail.sync_point)).min().flatten();
-    let decided = Some(group.ledger.committed).filter(|_| group.aligned && !group.runs());
+    let decided = (group.aligned && !group.runs()).then_some(group.ledger.committed);
     let notes = [
         (group.disabled == Disabled::FromNextStart, "it is disabled from its next start"),
         (!group.binds(), "its members run alone, until it is initialized"),

@@ -28,9 +28,8 @@ pub fn compile(source: &Path, library: &Path) {
     assert!(command.status().unwrap().success());
 }
 
-/// Cargo builds it beside the folder that holds the running test or benchmark.
 pub fn binary() -> PathBuf {
-    std::env::current_exe().unwrap().parent().unwrap().with_file_name("syncline")
+    std::env::var_os("CARGO_BIN_EXE_syncline").expect("cargo runs the tests and the benchmarks").into()
 }
 
 pub fn definition(name: &str, source: &Database, target: &Database) -> String {

@@ -224,7 +224,7 @@ impl Applier {
         bounds: &Bounds,
         act: impl FnOnce(&[Code], Position) -> String,
     ) -> Result<Applied> {
-        self.review_ahead(Some(bounds).filter(|_| connection.is_own()));
+        self.review_ahead(connection.is_own().then_some(bounds));
         self.distrusted.retain(|_, (_, failed)| failed.elapsed() < DISTRUST);
         let distrusted = |applier: &Self| {
             Replay::Tables(applier.distrusted.iter().map(|(table, (care, _))| (*table, *care)).collect())

@@ -246,7 +246,8 @@ pub enum Question {
 pub fn about(mapping: &Mapping, sent: &[usize], nulls: Option<&[usize]>, question: Question) -> Statement {
     let (mut parameters, table) = (Parameters::new(mapping, false), mapping.target.table.only());
     let values = parameters.values(sent);
-    let own = Some(parameters.find(nulls.unwrap_or_default())).filter(|_| nulls.is_some()).unwrap_or("false".into());
+    let own = parameters.find(nulls.unwrap_or_default());
+    let own = if nulls.is_some() { own } else { "false".into() };
     let equal = |part: &KeyColumn| {
         let name = &mapping.target.table.columns.iter().find(|column| column.number == part.number)?.name;
         let (at, value) = sent.iter().zip(&values).find(|(at, _)| mapping.shape.columns[**at].name == *name)?;

@@ -46,7 +46,7 @@ pub async fn load(
             for line in lines {
                 for change in outcomes.next().flatten().unwrap_or_else(|| vec![None]) {
                     match &change {
-                        None => kept.extend(line.bytes().chain([b'\n'])),
+                        None => kept.extend(line.bytes().chain(*b"\n")),
                         Some(change @ Change { op: Op::Copy | Op::Insert, new: Some(Row(row)), .. }) => {
                             let table = table_of(process, change, Some(own))?;
                             // As in an insert, a column of the table's own that the routine leaves out is null.

@@ -1,6 +1,5 @@
 //! What a member does by itself: it holds the lease, copies its tables, and notes what arrives in its queue.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use syncline_common::change::Event;
@@ -47,7 +46,7 @@ pub async fn attend(shared: &Arc<Shared>, queue: &Arc<Queue>) -> Fault {
     }
 }
 
-async fn follow_course(shared: &Arc<Shared>) -> Result<Infallible> {
+async fn follow_course(shared: &Arc<Shared>) -> Result<!> {
     let halted = |link: &Assignment| !matches!(course(link), Some(Course::Running | Course::Paused));
     loop {
         let (context, link) = (&shared.context, shared.context.assignment());
@@ -81,7 +80,7 @@ async fn follow_course(shared: &Arc<Shared>) -> Result<Infallible> {
     }
 }
 
-async fn stay_ready(shared: &Arc<Shared>) -> Result<Infallible> {
+async fn stay_ready(shared: &Arc<Shared>) -> Result<!> {
     loop {
         let _ = shared.member.ready.subscribe().wait_for(|ready| !ready).await;
         let attempt = || {
@@ -123,7 +122,7 @@ pub(super) async fn show(shared: &Shared, session: &mut impl Sql) -> Result<Stor
     Ok(stored)
 }
 
-async fn note_arrivals(shared: &Shared, queue: &Arc<Queue>) -> Result<Infallible> {
+async fn note_arrivals(shared: &Shared, queue: &Arc<Queue>) -> Result<!> {
     let _ = shared.progress.subscribe().wait_for(|progress| progress.applied.is_some()).await;
     let applied = || shared.progress.borrow().applied.unwrap_or_default();
     let _ = queue.watch().wait_for(|extent| extent.covers(applied())).await;

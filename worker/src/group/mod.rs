@@ -6,7 +6,6 @@ pub mod prepared;
 mod site;
 mod survey;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use syncline_common::Result;
@@ -19,7 +18,7 @@ pub use self::member::{Member, attend};
 use crate::Shared;
 
 /// The site's session lasts exactly as long as this does. May be cancelled.
-pub async fn converse(members: Vec<Arc<Shared>>, Stream { incoming, outgoing }: &mut Stream) -> Result<Infallible> {
+pub async fn converse(members: Vec<Arc<Shared>>, Stream { incoming, outgoing }: &mut Stream) -> Result<!> {
     let ((asks, asked), (answers, mut answered)) = (mpsc::channel(1), mpsc::channel(1));
     let hear = async {
         loop {

@@ -5,7 +5,6 @@
 //! waits for the next conversation, which starts by giving it the outcome that Raft holds.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -51,11 +50,7 @@ impl Talk {
     }
 }
 
-pub async fn run(
-    members: Vec<Arc<Shared>>,
-    asks: mpsc::Receiver<Ask>,
-    answers: mpsc::Sender<Answer>,
-) -> Result<Infallible> {
+pub async fn run(members: Vec<Arc<Shared>>, asks: mpsc::Receiver<Ask>, answers: mpsc::Sender<Answer>) -> Result<!> {
     let (mut talk, first) = (Talk { asks, answers }, &members[0].context);
     let (Ask::Settle(ledger), Some(group)) = (talk.hear().await?, first.assignment().group.clone()) else {
         return Err(OUT_OF_TURN.into());
@@ -291,7 +286,7 @@ struct Site<'a> {
 }
 
 impl Site<'_> {
-    async fn serve(mut self, talk: &mut Talk) -> Result<Infallible> {
+    async fn serve(mut self, talk: &mut Talk) -> Result<!> {
         loop {
             let (round, cuts) = self.until_cut(talk).await?;
             let mut passages = Vec::new();
