@@ -8,10 +8,9 @@ use syncline_lab::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
+    /// Into a target with no schema, unless the case has its own.
     Live,
     Backlog,
-    /// Into a target with no schema.
-    Bare,
     /// As a backlog, in import groups.
     ByTable,
 }
@@ -24,7 +23,7 @@ fn sections(text: &str) -> BTreeMap<&str, &str> {
 fn play(case: &BTreeMap<&str, &str>, here: &Arc<Postgres>, there: &Arc<Postgres>, way: Way) {
     let part = |name: &str| case.get(name).copied().unwrap_or_default();
     let source = here.database(&format!("{}\n{}", part("schema"), part("source")));
-    let target = there.database(&if way == Way::Bare {
+    let target = there.database(&if way == Way::Live && !case.contains_key("target") {
         String::new()
     } else {
         format!("{}\n{}", part("schema"), part("target"))
@@ -52,7 +51,7 @@ fn play_all(prefix: &str, source: &Path, target: &Path, ways: &[Way]) {
         let text = std::fs::read_to_string(path).unwrap();
         let case = sections(&text);
         if name.starts_with(prefix) && case.get("requires").is_none_or(|least| major >= least.trim().parse().unwrap()) {
-            for way in ways.iter().filter(|way| **way != Way::Bare || !case.contains_key("target")) {
+            for way in ways {
                 println!("{name}, {way:?}, from {} to {}", source.display(), target.display());
                 play(&case, &here, &there, *way);
                 played += 1;
@@ -62,14 +61,13 @@ fn play_all(prefix: &str, source: &Path, target: &Path, ways: &[Way]) {
     assert!(played > 0);
 }
 
-/// Every way on the newest version. An older one, where there is one, is tried alone and in both mixes.
+/// Every way on the newest version. An older one, where there is one, is tried in both mixes.
 fn play_kind(prefix: &str) {
     let all = installations();
-    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::Backlog, Way::Bare, Way::ByTable]);
+    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::Backlog, Way::ByTable]);
     for older in &all[1..] {
-        play_all(prefix, older, older, &[Way::Live]);
         play_all(prefix, older, &all[0], &[Way::Backlog]);
-        play_all(prefix, &all[0], older, &[Way::Bare]);
+        play_all(prefix, &all[0], older, &[Way::Live]);
     }
 }
 

@@ -56,6 +56,8 @@ pub struct Feed {
     /// How much the next chunk takes, and the most that any does.
     appetite_bytes: usize,
     most_bytes: usize,
+    /// How much chunks have taken since the appetite was last adapted.
+    taken_bytes: usize,
 }
 
 impl Feed {
@@ -67,6 +69,7 @@ impl Feed {
             held: VecDeque::new(),
             appetite_bytes: FIRST_BYTES,
             most_bytes: CHUNK_BYTES,
+            taken_bytes: 0,
         })
     }
 
@@ -99,11 +102,10 @@ impl Feed {
         // Updates and deletes gain from folding many at once. Inserts do not, and small chunks stay in the cache.
         let most_bytes =
             if counts.inserts > 8 * (counts.updates + counts.deletes) { INSERT_BYTES } else { CHUNK_BYTES };
-        self.appetite_bytes = match cap {
-            Some(cap) if took > cap / 2 => self.appetite_bytes / 2,
-            Some(cap) if took > cap / 4 => self.appetite_bytes,
-            Some(_) => self.appetite_bytes * 2,
-            None => self.appetite_bytes * 4,
+        self.appetite_bytes = match (cap, std::mem::take(&mut self.taken_bytes)) {
+            (Some(_), 0) => self.appetite_bytes,
+            (Some(cap), taken_bytes) => (taken_bytes as f64 * (cap / 2).div_duration_f64(took).min(2.0)) as usize,
+            (None, _) => self.appetite_bytes * 4,
         }
         .clamp(1, most_bytes.min(self.most_bytes));
     }
@@ -160,6 +162,7 @@ impl Feed {
             }
             inside = frame.header.unfinished;
             chunk.bytes += cost(&frame);
+            self.taken_bytes += cost(&frame);
             let (body, alters) = (frame.open()?, frame.header.alters);
             chunk.frames.push((frame, body));
             if alters {
