@@ -54,3 +54,14 @@ fn screenful(text: &str, rows: usize, columns: usize) -> String {
     }
     lines.join("\n")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sparkline_that_fits_is_not_wrapped() {
+        let line = format!("\x1b[36m{0}\x1b[0m  {0}", "▃".repeat(39));
+        assert_eq!(screenful(&line, 24, 80), line);
+    }
+}

@@ -82,6 +82,19 @@ fn with_no_spare_slot_the_stream_does_it_all() {
 }
 
 #[test]
+fn a_long_import_has_a_second_session_that_ends_with_it() {
+    let slow = "CREATE TABLE t (id int PRIMARY KEY CHECK (pg_sleep(id)::text = ''))";
+    let (source, target) = pair("CREATE TABLE t (id int PRIMARY KEY)", slow);
+    let _node = Node::link(&source, &target);
+    let nudging = "pg_stat_activity WHERE datname = current_database() AND query ^@ 'SELECT pg_current_xact_id'";
+    eventually("the copy's had ended", || target.count(nudging) == 0);
+    source.sql("INSERT INTO t VALUES (3)");
+    eventually("it had begun", || target.count(nudging) == 1);
+    eventually("it had ended", || target.count(nudging) == 0);
+    assert_eq!(target.count("t"), 1);
+}
+
+#[test]
 fn the_slot_moves_on_while_only_other_tables_are_written() {
     let (source, target) = pair(ITEMS, ITEMS);
     let node = Node::defined(&source, &target, "exclude = [\"log\"]");

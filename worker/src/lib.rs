@@ -7,6 +7,7 @@ mod gate;
 mod group;
 mod import;
 mod inspect;
+mod log_writer;
 mod progress;
 mod receive;
 mod routines;
@@ -30,7 +31,7 @@ use syncline_common::round::Course;
 use syncline_common::supply::{Examination, Examined, ToAgent, ToWorker};
 use syncline_common::transport::Stream;
 use syncline_common::{Fault, Position, Result, Side};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use self::apply::{Applied, Applier, Bounds, Connection};
 pub use self::cutover::rights::check_roles;
@@ -52,6 +53,8 @@ struct Shared {
     restart: Mutex<Option<Restart>>,
     member: group::Member,
     gate: Gate,
+    /// Says that long transactions are about to run on the target.
+    heavy_work: Notify,
 }
 
 impl Shared {
@@ -103,6 +106,9 @@ impl Shared {
         }
         self.progress.send_if_modified(|progress| progress.busy.insert(group, std::time::Instant::now()).is_some());
         let outcome = applier.batch(connection, &bounds, act).await;
+        if outcome.as_ref().is_ok_and(|done| done.counts.changes() >= log_writer::HEAVY_CHANGES) {
+            self.heavy_work.notify_one();
+        }
         // Nobody is woken for this: the caller goes on to publish the position.
         self.progress.send_if_modified(|progress| {
             progress.busy.remove(&group);
@@ -181,8 +187,8 @@ impl Service for Worker {
     type Report = Import;
 
     fn new(context: Arc<Context>) -> Self {
-        let (queue, progress, restart, member, gate) = Default::default();
-        Self(Arc::new(Shared { context, queue, progress, restart, member, gate }))
+        let (queue, progress, restart, member, gate, heavy_work) = Default::default();
+        Self(Arc::new(Shared { context, queue, progress, restart, member, gate, heavy_work }))
     }
 
     async fn work(&self) -> Fault {
@@ -197,6 +203,7 @@ impl Service for Worker {
         let grouped = context.assignment().group.is_some();
         tokio::select! {
             never = queue.clone().keep() => never,
+            never = log_writer::keep_awake(shared) => never,
             fault = import::run(shared, queue), if !grouped => fault,
             fault = group::attend(shared, queue), if grouped => fault,
             fault = shared.receive(queue) => fault,

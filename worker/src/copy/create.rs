@@ -49,6 +49,9 @@ pub async fn run(context: &Context, client: &mut Client, phase: Phase, streams: 
     let stream = |number: usize| async move {
         // The caller is not using its own session meanwhile.
         let mut client = if number == 0 { first.clone() } else { connect(context).await? };
+        if phase == Phase::Index {
+            client.run(&roomy(streams)).await?;
+        }
         while let Some((number, step)) = { lock(waiting).next() } {
             // A table's indexes that keep every stream busy are built sooner without the server's parallel workers.
             let crowded = streams > 1 && per_table[&step.needs] >= streams;
@@ -58,6 +61,14 @@ pub async fn run(context: &Context, client: &mut Client, phase: Phase, streams: 
     };
     futures_util::future::try_join_all((0..streams.min(count)).map(stream)).await?;
     Stored::load(client, &context.lease()).await
+}
+
+/// Lets this many sessions sort in a quarter of `shared_buffers`, and each in up to 1 GiB, unless they may use more.
+fn roomy(streams: usize) -> String {
+    format!(
+        "SELECT set_config('maintenance_work_mem', (greatest(pg_size_bytes(current_setting('maintenance_work_mem')), least(
+           pg_size_bytes(current_setting('shared_buffers')) / 4 / {streams}, pg_size_bytes('1GB'))) / 1024)::text, false)"
+    )
 }
 
 async fn one(

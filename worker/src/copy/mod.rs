@@ -273,5 +273,6 @@ async fn copy_rows(shared: &Shared, client: &mut Client, stored: &Stored, behind
     let (tables, bytes) = (loads.len() as u64, loads.iter().map(|load| load.size.bytes).sum());
     advance(shared, |copy| *copy = CopyProgress { tables, bytes, ..CopyProgress::default() });
     begin_step(shared, "copying rows");
+    shared.heavy_work.notify_one();
     load::run(shared, &snapshot, &loads, streams(), behind).await
 }
