@@ -8,7 +8,10 @@ demo:
 
 test:
 	@scripts/install-prerequisites --for-tests
-	cargo test --workspace --locked
+	cargo test --workspace --locked --test e2e --test deploy
+	@# The campaign mostly waits, so the unit tests run beside it.
+	cargo test --workspace --locked --lib --bins & cargo test --workspace --locked --test soak; \
+		campaign=$$?; wait $$! && exit $$campaign
 
 # SEED chooses another campaign.
 FAULTS ?= 1000

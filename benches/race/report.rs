@@ -65,6 +65,10 @@ pub fn publish(sets: &[Vec<Figures>]) {
     let page = format!("{DOCS}/performance.md");
     let text = std::fs::read_to_string(&page).unwrap();
     let [before, _, after] = text.split(MARK).collect::<Vec<_>>()[..] else { panic!("{page} needs two of {MARK}") };
-    std::fs::write(&page, [before, &format!("\n{}\n![The ratios as a chart](race.svg)\n\n", table(sets)), after].join(MARK)).unwrap();
+    std::fs::write(
+        &page,
+        [before, &format!("\n{}\n![The ratios as a chart](race.svg)\n\n", table(sets)), after].join(MARK),
+    )
+    .unwrap();
     std::fs::write(format!("{DOCS}/race.svg"), chart(&sets.iter().flatten().collect::<Vec<_>>())).unwrap();
 }

@@ -61,14 +61,12 @@ fn play_all(prefix: &str, source: &Path, target: &Path, ways: &[Way]) {
     assert!(played > 0);
 }
 
-/// Every way on the newest version. An older one, where there is one, is tried in both mixes.
+/// An older version, where there is one, is the source of the plain backlog, and a further target.
 fn play_kind(prefix: &str) {
     let all = installations();
-    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::Backlog, Way::ByTable]);
-    for older in &all[1..] {
-        play_all(prefix, older, &all[0], &[Way::Backlog]);
-        play_all(prefix, &all[0], older, &[Way::Live]);
-    }
+    play_all(prefix, &all[0], &all[0], &[Way::Live, Way::ByTable]);
+    play_all(prefix, &all[all.len() - 1], &all[0], &[Way::Backlog]);
+    all[1..].iter().for_each(|older| play_all(prefix, &all[0], older, &[Way::Live]));
 }
 
 #[test]

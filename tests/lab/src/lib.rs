@@ -27,10 +27,11 @@ pub use self::shards::Shards;
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(90);
+    let began = Instant::now();
     while !holds() {
-        assert!(Instant::now() < deadline, "it never came about that {what}");
-        std::thread::sleep(Duration::from_millis(30));
+        assert!(began.elapsed() < Duration::from_secs(90), "it never came about that {what}");
+        // Most looks start a process, so a long wait makes fewer.
+        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(30), Duration::from_millis(300)));
     }
 }
 

@@ -19,6 +19,8 @@ const FRAME_BYTES: usize = 128;
 
 const FIRST_BYTES: usize = 1 << 20;
 const INSERT_BYTES: usize = 4 << 20;
+/// Opening this much again costs next to nothing.
+const CHEAP_BYTES: usize = 4 << 10;
 
 fn cost(frame: &Frame) -> usize {
     frame.body_bytes() + FRAME_BYTES
@@ -88,7 +90,7 @@ impl Feed {
     /// needs to be: most of a large one would be opened again for every batch.
     pub fn give_back(&mut self, chunk: Chunk, from: Option<usize>) {
         let Some(from) = from else { return };
-        self.appetite_bytes = chunk.frames[..from].iter().map(|(frame, _)| cost(frame)).sum::<usize>().max(1);
+        self.appetite_bytes = chunk.frames[..from].iter().map(|(frame, _)| cost(frame)).sum::<usize>().max(CHEAP_BYTES);
         self.hold(chunk, from);
     }
 
