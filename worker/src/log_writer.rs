@@ -31,7 +31,7 @@ pub async fn keep_awake(shared: &Shared) -> ! {
 fn has_worked_for(shared: &Shared, time: Duration) -> bool {
     let progress = shared.progress.borrow();
     let is_copying = progress.state == LinkState::Copying && progress.copy.is_some();
-    progress.lock_waits.is_empty() && (is_copying || progress.busy.values().any(|since| since.elapsed() >= time))
+    progress.lock_waits.is_empty() && (is_copying || progress.is_busy_for(time))
 }
 
 /// Goes on until there has been no long work for a while.

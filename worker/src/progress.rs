@@ -60,6 +60,11 @@ impl Progress {
         self.applied.map(|applied| self.held.map_or(applied, |held| held.min(applied)))
     }
 
+    /// Whether some session has been at its batch for this long.
+    pub fn is_busy_for(&self, time: Duration) -> bool {
+        self.busy.values().any(|since| since.elapsed() >= time)
+    }
+
     pub fn add_notes(&mut self, notes: Vec<String>) {
         const KEPT: usize = 100;
         self.notes.retain(|note| !notes.contains(note));

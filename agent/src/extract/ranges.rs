@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use syncline_common::codec::{Fields, Malformed};
 use syncline_common::frame::Frame;
-use syncline_common::pg::{Sql, Wire};
+use syncline_common::pg::{Sql, Wire, roomy};
 use syncline_common::task::on_own_thread;
 use syncline_common::{Fault, Position, Result, cores, lock};
 use tokio::sync::mpsc;
@@ -34,9 +34,7 @@ const FRAMES_AHEAD: usize = 16;
 /// How long the stream waits for import to catch up. Until then it would have to reread all that ranges have read.
 const IMPORT_PATIENCE: Duration = Duration::from_secs(5);
 /// A transaction that outgrows this setting costs the server three system calls for each change.
-const ROOMY: &str = "SELECT set_config('logical_decoding_work_mem', (greatest(
-    pg_size_bytes(current_setting('logical_decoding_work_mem')),
-    least(pg_size_bytes(current_setting('shared_buffers')) / 4, pg_size_bytes('1GB'))) / 1024)::text, false)";
+const DECODING_MEMORY: &str = "logical_decoding_work_mem";
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
 enum Output {
@@ -168,7 +166,8 @@ async fn work(
             let _ = results.send(Output::Pinned).await;
             break;
         }
-        wire.run(if stride == Stride::Usual { "RESET logical_decoding_work_mem" } else { ROOMY }).await?;
+        wire.run(&if stride == Stride::Usual { format!("RESET {DECODING_MEMORY}") } else { roomy(DECODING_MEMORY, 1) })
+            .await?;
         let end = End { position: range.end, messages: (stride == Stride::Leap).then_some(gears::LEAP_MESSAGES) };
         wire.start(&query(&dialect, "get", &slot, end)).await?;
         let send = async |frame| {

@@ -52,6 +52,15 @@ pub trait Sql: Send {
     }
 }
 
+/// A statement that raises a memory setting, so that this many sessions share a quarter of `shared_buffers`, and each
+/// has up to 1 GiB. It never lowers it.
+pub fn roomy(setting: &str, sessions: usize) -> String {
+    format!(
+        "SELECT set_config('{setting}', (greatest(pg_size_bytes(current_setting('{setting}')), least(
+           pg_size_bytes(current_setting('shared_buffers')) / 4 / {sessions}, pg_size_bytes('1GB'))) / 1024)::text, false)"
+    )
+}
+
 /// Writes a parameter that a statement reads as JSON.
 pub fn to_json<T: serde::Serialize + ?Sized>(value: &T) -> String {
     serde_json::to_string(value).expect("Syncline's own types always encode")

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use syncline_common::host::Context;
-use syncline_common::pg::{Client, Sql, quote, to_json};
+use syncline_common::pg::{Client, Sql, quote, roomy, to_json};
 use syncline_common::{Fault, Result, lock};
 
 use super::steps::{Need, Phase, Step};
@@ -50,7 +50,7 @@ pub async fn run(context: &Context, client: &mut Client, phase: Phase, streams: 
         // The caller is not using its own session meanwhile.
         let mut client = if number == 0 { first.clone() } else { connect(context).await? };
         if phase == Phase::Index {
-            client.run(&roomy(streams)).await?;
+            client.run(&roomy("maintenance_work_mem", streams)).await?;
         }
         while let Some((number, step)) = { lock(waiting).next() } {
             // A table's indexes that keep every stream busy are built sooner without the server's parallel workers.
@@ -61,14 +61,6 @@ pub async fn run(context: &Context, client: &mut Client, phase: Phase, streams: 
     };
     futures_util::future::try_join_all((0..streams.min(count)).map(stream)).await?;
     Stored::load(client, &context.lease()).await
-}
-
-/// Lets this many sessions sort in a quarter of `shared_buffers`, and each in up to 1 GiB, unless they may use more.
-fn roomy(streams: usize) -> String {
-    format!(
-        "SELECT set_config('maintenance_work_mem', (greatest(pg_size_bytes(current_setting('maintenance_work_mem')), least(
-           pg_size_bytes(current_setting('shared_buffers')) / 4 / {streams}, pg_size_bytes('1GB'))) / 1024)::text, false)"
-    )
 }
 
 async fn one(

@@ -17,7 +17,7 @@ pub async fn watch(shared: &Shared) -> Fault {
         tokio::time::sleep(INTERVAL).await;
         let slow = {
             let progress = shared.progress.borrow();
-            progress.state == LinkState::Copying || progress.busy.values().any(|since| since.elapsed() >= INTERVAL / 2)
+            progress.state == LinkState::Copying || progress.is_busy_for(INTERVAL / 2)
         };
         // Whatever keeps this from working keeps import from working too, and is reported there.
         let waits = if slow { look(shared, &mut client).await.ok() } else { None };
