@@ -71,7 +71,8 @@ fn case(tables: usize, rows: usize) {
 
     target.sql("UPDATE t1 SET k = -1 WHERE id = 17; UPDATE t1 SET id = -1 WHERE id = 71");
     let found = ["altered (id)=(17)", "missing (id)=(71)", "extra   (id)=(-1)"];
-    show("verify --repair, 3 rows", clocked(|| assert_has(&node.ok(&["verify", "main", "--repair", "--yes"]), &found)));
+    let repair = || assert_has(&node.ok(&["verify", "main", "--repair", "--yes"]), &found);
+    longest_write(&source, || show("verify --repair, 3 rows", clocked(repair)));
     show("longest write meanwhile", longest_write(&source, || time("cutover main --reverse --yes")));
     println!("  peak memory {} MiB", node.memory_mib("VmHWM"));
     time("drop main-back --yes");
